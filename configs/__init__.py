@@ -1,0 +1,1 @@
+"""Presets: each TOML file is a config file that its name selects."""

@@ -1,0 +1,138 @@
+"""What the server may ask of an engine, and what it hears back. All of it is plain data."""
+
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.prompt import Modality, Prompt
+
+FinishReason = Literal["stop", "length"]
+ConstraintKind = Literal["json", "regex", "choice", "grammar"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Stopping:
+    max_tokens: int | None = None  # None is all the free context
+    min_tokens: int = 0
+    strings: tuple[str, ...] = ()
+    keep_string: bool = False
+    token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: ConstraintKind
+    source: str  # a schema or a list of choices as JSON; a regex or a Lark or GBNF grammar as it is
+    param: str | None = None  # what an error should blame
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Prompt
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    constraint: Constraint | None = None
+    num_choices: int = 1
+    top_logprobs: int | None = None  # None is no logprobs at all
+    spell_special_tokens: bool = False
+    cache_scope: str = ""  # requests share cached work only within one scope
+
+
+class Logprob(NamedTuple):
+    token: bytes
+    value: float
+
+
+class TokenLogprobs(NamedTuple):
+    chosen: Logprob
+    best: list[Logprob]
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The request is sound and has joined the queue. Comes first, unless `Failed` does."""
+
+    prompt_tokens: int
+    image_tokens: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    choice: int
+    text: str
+    logprobs: list[TokenLogprobs]
+
+
+@dataclass(frozen=True)
+class Finished:
+    choice: int
+    reason: FinishReason
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Ends the request, with all its choices."""
+
+    error: RequestError | EngineError
+
+
+Event = Accepted | Delta | Finished | Failed
+
+
+class Load(NamedTuple):
+    """How many choices hold a KV slot, and how many are queued for one."""
+
+    running: int = 0
+    waiting: int = 0
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How a model's messages are written out."""
+
+    template: str  # Jinja
+    variables: Mapping[str, str] = field(default_factory=dict)
+    takes_parts: bool = False  # whether the template reads content as a list rather than as a string
+    image_marker: str = "<image>"  # what stands for an image in the rendered template
+    after_image: str = ""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    fingerprint: str
+    context_length: int
+    modalities: frozenset[Modality]
+    chat_format: ChatFormat
+
+
+class Engine(Protocol):
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def load(self) -> Load | None:
+        """None once the engine cannot serve."""
+
+    def generate(self, request: Request) -> AsyncIterator[Event]:
+        """Submit a request at once. Its events end when every choice has finished, or on `Failed`."""
+
+    def cancel(self, request_id: str) -> None:
+        """Drop a request's work and fail its events. Does nothing if it has ended."""

@@ -1,0 +1,1 @@
+"""Scheduling, sampling and constraints, written once for every runner."""

@@ -1,0 +1,93 @@
+"""The books of the KV slots. A slot outlives its sequence, and so serves as the prefix cache."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sightserve.engines.decoding.sequence import Sequence
+from sightserve.engines.runner import Limits
+from sightserve.engines.tiles import Token
+
+
+class Keep(NamedTuple):
+    """The arguments of a `Runner.keep` call."""
+
+    slot: int
+    source: int
+    length: int
+
+
+@dataclass(eq=False)
+class Slot:
+    index: int
+    tokens: list[Token] = field(default_factory=list)  # its sequence's own list, of which it holds a prefix
+    length: int = 0
+    cache_scope: str = ""
+    long_rope: bool = False
+
+    def shared_length(self, tokens: list[Token], limit: int) -> int:
+        limit = min(limit, self.length)
+        return next((i for i in range(limit) if self.tokens[i] != tokens[i]), limit)
+
+
+class PrefixCache:
+    def __init__(self, limits: Limits, can_reuse: bool) -> None:
+        self.running: dict[Sequence, Slot] = {}  # oldest first
+        self._idle = [Slot(index) for index in range(limits.num_slots)]  # least recently used first
+        self._capacity = limits.kv_tokens
+        self._can_reuse = can_reuse
+        self._moves: list[Keep] = []
+
+    @property
+    def unclaimed(self) -> int:
+        """A running sequence claims room for all its tokens, computed or not."""
+        return self._capacity - sum(len(sequence.tokens) for sequence in self.running)
+
+    def has_room_for(self, sequence: Sequence) -> bool:
+        return bool(self._idle) and len(sequence.tokens) <= self.unclaimed
+
+    def claim(self, sequence: Sequence, long_rope: bool) -> None:
+        """Give the sequence a slot that starts with as much of it as is known anywhere."""
+        source, length = self._best_match(sequence, long_rope)
+        spare = [slot for slot in self._idle if slot is not source]
+        room = self.unclaimed - len(sequence.tokens)
+        # Taking over a slot saves a copy but loses its tail, which is fine if the tail is the lesser part.
+        if source in self._idle and (not spare or 2 * length >= source.length or source.length > room):
+            slot = source
+        else:
+            slot = next((slot for slot in spare if not slot.length), spare[0])
+        self._idle.remove(slot)
+        self.running[sequence] = slot
+        if source in self._idle:
+            self._idle.remove(source)
+            self._idle.append(source)
+        self.evict()
+        self._moves.append(Keep(slot.index, (source or slot).index, length))
+        slot.tokens, slot.cache_scope, slot.long_rope = sequence.tokens, sequence.cache_scope, long_rope
+        slot.length = sequence.num_computed = length
+
+    def release(self, sequence: Sequence) -> None:
+        self._idle.append(self.running.pop(sequence))
+        sequence.num_computed = 0
+
+    def evict(self) -> None:
+        """Empty the least recently used idle slots until they fit beside the running ones."""
+        excess = sum(slot.length for slot in self._idle) - self.unclaimed
+        for slot in self._idle:
+            if excess > 0 and slot.length:
+                excess -= slot.length
+                slot.tokens, slot.length = [], 0
+                self._moves.append(Keep(slot.index, slot.index, 0))
+
+    def take_moves(self) -> list[Keep]:
+        """What the runner must do, in order, for its memory to match these books."""
+        moves, self._moves = self._moves, []
+        return moves
+
+    def _best_match(self, sequence: Sequence, long_rope: bool) -> tuple[Slot | None, int]:
+        best, longest = None, 0
+        for slot in [*self._idle, *self.running.values()] if self._can_reuse else []:
+            if (slot.cache_scope, slot.long_rope) == (sequence.cache_scope, long_rope):
+                length = slot.shared_length(sequence.tokens, sequence.first_wanted)
+                if length > longest:
+                    best, longest = slot, length
+        return best, longest

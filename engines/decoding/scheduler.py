@@ -1,0 +1,134 @@
+"""Decides what each step computes.
+
+There are no phases, only tokens still to compute: a chunk of a prompt, one sampled token and a run
+that a grammar forced are the same case.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sightserve.engines.contract import Load
+from sightserve.engines.decoding.encoder_cache import EncoderCache, TileKey
+from sightserve.engines.decoding.prefix_cache import Keep, PrefixCache
+from sightserve.engines.decoding.sequence import Sequence
+from sightserve.engines.runner import Traits
+from sightserve.engines.tiles import Tile
+
+
+class Chunk(NamedTuple):
+    """Compute a sequence from where it stands up to `end`."""
+
+    sequence: Sequence
+    end: int
+    slot: int
+    long_rope: bool
+
+
+@dataclass
+class Plan:
+    """To be carried out in this order."""
+
+    moves: list[Keep] = field(default_factory=list)
+    tiles: dict[TileKey, Tile] = field(default_factory=dict)
+    chunks: list[Chunk] = field(default_factory=list)
+    encoding_for: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, traits: Traits, encoder_cache: EncoderCache) -> None:
+        self._traits = traits
+        self._slots = PrefixCache(traits.limits, traits.can_reuse_prefix)
+        self._encoder_cache = encoder_cache
+        self._waiting: list[Sequence] = []
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._slots.running), len(self._waiting))
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self._slots.running:
+            self._release(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def plan(self) -> Plan:
+        self._preempt()
+        self._admit()
+        plan = Plan(self._slots.take_moves())
+        budget = self._traits.limits.step_tokens
+        # Streams go before prompts, so that arrivals never crowd them out.
+        for sequence in sorted(self._slots.running, key=lambda sequence: sequence.is_in_prompt):
+            if budget <= 0:
+                break
+            slot = self._slots.running[sequence]
+            end = len(sequence.tokens)
+            if self._traits.can_chunk:
+                end = min(end, sequence.num_computed + budget)
+            if not self._traits.gives_all_logits:
+                end = min(end, sequence.first_wanted + 1)
+            if self._traits.short_rope_limit and not slot.long_rope:
+                end = min(end, self._traits.short_rope_limit)
+            end = self._prepare_images(sequence, end, plan)
+            if end > sequence.num_computed:
+                plan.chunks.append(Chunk(sequence, end, slot.index, slot.long_rope))
+                budget -= end - sequence.num_computed
+        return plan
+
+    def record(self, chunk: Chunk) -> None:
+        chunk.sequence.num_computed = self._slots.running[chunk.sequence].length = chunk.end
+        self._encoder_cache.unpin(chunk.sequence, before=chunk.end)
+
+    def _needs_long_rope(self, sequence: Sequence) -> bool:
+        limit = self._traits.short_rope_limit
+        return limit is not None and sequence.first_wanted >= limit
+
+    def _preempt(self) -> None:
+        """Send back to the queue those whose keys have gone stale, and the youngest while room is short."""
+        for sequence, slot in reversed([*self._slots.running.items()]):
+            if slot.long_rope != self._needs_long_rope(sequence) or self._slots.unclaimed < 0:
+                self._release(sequence)
+                self._waiting.insert(0, sequence)
+        self._slots.evict()
+
+    def _admit(self) -> None:
+        for sequence in list(self._waiting):
+            if not self._slots.has_room_for(sequence):
+                break  # letting smaller ones pass could starve it
+            if self._can_soon_copy_prompt(sequence):
+                continue
+            self._waiting.remove(sequence)
+            self._slots.claim(sequence, self._needs_long_rope(sequence))
+            if sequence.num_cached is None:
+                sequence.num_cached = sequence.num_computed
+
+    def _can_soon_copy_prompt(self, sequence: Sequence) -> bool:
+        return self._traits.can_reuse_prefix and any(
+            other.request_id == sequence.request_id and other.num_computed < other.prompt_length - 1
+            for other in self._slots.running
+        )
+
+    def _prepare_images(self, sequence: Sequence, end: int, plan: Plan) -> int:
+        """Plan the tiles that a chunk lacks, and return how far the sequence can go in this step."""
+        missing: dict[TileKey, Tile] = {}
+        spans = sequence.spans_before(end)
+        if not self._traits.can_chunk and not self._encoder_cache.pin(sequence, spans):
+            return sequence.num_computed
+        for span in spans:
+            if not self._encoder_cache.pin(sequence, [span]):
+                end = span.start
+                break
+            missing |= self._encoder_cache.missing(sequence, span)
+        for key, tile in missing.items():
+            if key not in plan.tiles and len(plan.tiles) >= self._traits.limits.step_tiles:
+                # Wait for the whole chunk: each short one would read all the weights again.
+                return sequence.num_computed
+            plan.tiles[key] = tile
+            plan.encoding_for.append(sequence)
+        return end
+
+    def _release(self, sequence: Sequence) -> None:
+        self._slots.release(sequence)
+        self._encoder_cache.unpin(sequence)

@@ -1,0 +1,113 @@
+"""The family of plain text models, which the others extend."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from sightserve.engines.contract import ChatFormat
+from sightserve.engines.errors import RequestError, StartupError
+from sightserve.engines.model_files import GENAI_CONFIG, read_json
+from sightserve.engines.pictures import open_picture
+from sightserve.engines.prompt import Detail, Modality, Prompt, Text
+from sightserve.engines.tiles import Span, TokenisedPrompt
+from sightserve.engines.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """A family's vision network, as sizes and the names of tensors in its checkpoints."""
+
+    prefix: str
+    tile_size: int
+    patch_size: int
+    num_layers: int  # those that run
+    num_heads: int
+    activation: str
+    norm_eps: float
+    merge: int  # this many patches a side are joined into one token
+    projector: tuple[str, ...]  # linear layers, with exact GELU between them
+    class_token: str | None = None
+    first_norm: str | None = None
+    last_norm: str | None = None
+    separators: tuple[str, ...] = ()  # learnt vectors, projected and returned after each tile's own rows
+
+
+class Family:
+    modalities: frozenset[Modality] = frozenset()
+    decoder_prefix = "model"
+    stop_tokens: tuple[str, ...] = ()  # besides those that the checkpoint names
+    opening_ids: tuple[int, ...] = ()  # start the prompt, and start it again after each image
+    answers_after_space = False
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self.folder = folder
+        self.config = config
+
+    def decoder_config(self) -> dict[str, Any]:
+        return self.config
+
+    def tower(self) -> TowerSpec | None:
+        return None
+
+    def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> list[str | Span]:
+        """The markup and the spans that stand for a picture in the prompt."""
+        raise RequestError("This model takes no images.", "messages")
+
+    def chat_format(self) -> ChatFormat:
+        settings = read_json(self.folder / "tokenizer_config.json", optional=True)
+        template_file = self.folder / "chat_template.jinja"
+        if template_file.exists():
+            template = template_file.read_text("utf-8-sig")
+        else:
+            stored = settings | read_json(self.folder / "chat_template.json", optional=True)
+            template = stored.get("chat_template", "")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if not template:
+            raise StartupError(
+                f"{self.folder} has no chat template. Use the model's instruction-tuned version."
+            )
+        return ChatFormat(template, self._named_tokens())
+
+    def vocabulary(self, size: int) -> Vocabulary:
+        stops: list[int | str] = [*self.stop_tokens, self._named_tokens().get("eos_token", "")]
+        for settings in (
+            self.config,
+            read_json(self.folder / "generation_config.json", optional=True),
+            read_json(self.folder / GENAI_CONFIG, optional=True).get("model", {}),
+        ):
+            if (ids := settings.get("eos_token_id")) is not None:
+                stops += ids if isinstance(ids, list) else [ids]
+        return Vocabulary(self.folder, size, stops)
+
+    def tokenise(self, prompt: Prompt, vocabulary: Vocabulary, by_tile: bool, limit: int) -> TokenisedPrompt:
+        """Gives up soon after `limit` tokens, so that a heap of images is not prepared for nothing."""
+        result, stretches, num_images = TokenisedPrompt(), [Text("")], 0
+
+        def end_text() -> None:
+            if stretches:
+                result.tokens += [*self.opening_ids, *vocabulary.encode(stretches)]
+                stretches.clear()
+
+        for piece in prompt.pieces():
+            if isinstance(piece, Text):
+                stretches.append(piece)
+                continue
+            if len(result.tokens) > limit:
+                break
+            num_images += 1
+            for item in self.lay_out(open_picture(piece.data, f"Image {num_images}"), piece.detail, by_tile):
+                if isinstance(item, str):
+                    stretches.append(Text(item))
+                else:
+                    end_text()
+                    result.add_span(item)
+        end_text()
+        return result
+
+    def _named_tokens(self) -> dict[str, str]:
+        settings = read_json(self.folder / "tokenizer_config.json", optional=True)
+        tokens = {name: settings.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+        return {name: t["content"] if isinstance(t, dict) else t for name, t in tokens.items() if t}

@@ -1,0 +1,88 @@
+"""Sizing the KV cache, and holding it in host memory.
+
+Each layer's keys, and its values, are one tensor [slots, kv_heads, capacity, head_size]: the only layout
+that ONNX Runtime's CPU attention updates in place. On the host the operating system does the paging.
+Every slot has address space for a whole context, but only pages that hold tokens cost memory.
+"""
+
+import math
+import mmap
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from sightserve.engines.errors import StartupError
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.runner import Limits
+
+MIB = 1 << 20
+DEFAULT_KV_BYTES = 1024 * MIB
+DEFAULT_MIN_TOKENS = 6144  # two pictures at Phi's highest resolution, and an answer
+
+
+@dataclass(frozen=True)
+class KVShape:
+    num_layers: int
+    num_heads: int
+    head_size: int
+    item_size: int
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.num_layers * self.num_heads * self.head_size * self.item_size
+
+
+def plan_limits(
+    options: EngineOptions, kv: KVShape, model_context: int, hidden_size: int, on_host: bool
+) -> Limits:
+    wanted = options.context_length
+    if wanted and wanted > model_context:
+        raise StartupError(
+            f"--context-length is {wanted}, but this model takes {model_context} tokens at most."
+        )
+    if options.kv_cache_mb:
+        kv_tokens = options.kv_cache_mb * MIB // kv.token_bytes
+    else:
+        kv_tokens = max(DEFAULT_KV_BYTES // kv.token_bytes, DEFAULT_MIN_TOKENS, wanted or 0)
+    if kv_tokens < (wanted or 2):
+        raise StartupError(f"--kv-cache-mb {options.kv_cache_mb} holds only {kv_tokens} tokens of context.")
+    context = wanted or min(model_context, kv_tokens)
+    if on_host:
+        # A step should take no longer than a tile, since running streams wait for it.
+        step_tokens = 512 if hidden_size <= 1024 else 128
+        return Limits(options.max_sequences, context, kv_tokens, options.step_tokens or step_tokens)
+    # Device memory is not paged on demand, so there every slot costs a whole context.
+    num_slots = min(options.max_sequences, kv_tokens // context)
+    return Limits(num_slots, context, kv_tokens, options.step_tokens or 2048, step_tiles=16)
+
+
+class HostKV:
+    def __init__(self, kv: KVShape, num_slots: int, capacity: int, dtype: DTypeLike) -> None:
+        shape = (num_slots, kv.num_heads, capacity, kv.head_size)
+        size = math.prod(shape) * kv.item_size
+        self._maps = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(2 * kv.num_layers)]
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):
+            for memory in self._maps:
+                memory.madvise(mmap.MADV_NOHUGEPAGE)  # or each head's first token would cost 2 MB
+        # Layer 0's keys, layer 0's values, layer 1's keys, ...
+        self.tensors: list[NDArray[Any]] = [np.frombuffer(m, dtype).reshape(shape) for m in self._maps]
+
+    def keep(self, slot: int, source: int, length: int) -> None:
+        for memory, tensor in zip(self._maps, self.tensors, strict=True):
+            slot_bytes, head_bytes, token_bytes, _ = tensor.strides
+            if source != slot or not length:
+                _release(memory, slot * slot_bytes, (slot + 1) * slot_bytes)
+                tensor[slot, :, :length] = tensor[source, :, :length]
+            else:
+                for head_start in range(slot * slot_bytes, (slot + 1) * slot_bytes, head_bytes):
+                    _release(memory, head_start + length * token_bytes, head_start + head_bytes)
+
+
+def _release(memory: mmap.mmap, start: int, end: int) -> None:
+    """Hand back the pages that lie wholly inside a range."""
+    start += -start % mmap.PAGESIZE
+    end -= end % mmap.PAGESIZE
+    if start < end:
+        memory.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -1,0 +1,67 @@
+"""Choosing an engine, and getting a model ready on it."""
+
+import importlib.util
+import logging
+import time
+
+from PIL import Image
+
+from sightserve.engines.errors import StartupError
+from sightserve.engines.families import family_of
+from sightserve.engines.families.base import Family
+from sightserve.engines.model_files import is_onnx_folder, locate
+from sightserve.engines.onnx.exports import cached_export, export_precision
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.runner import Row, Runner
+from sightserve.engines.tiles import Span
+
+log = logging.getLogger(__name__)
+
+
+def load_model(options: EngineOptions) -> tuple[Family, Runner]:
+    started = time.monotonic()
+    folder = locate(options.model)
+    needs_onnx = is_onnx_folder(folder) or options.precision in ("int8", "int4")
+    runner: Runner
+    # Each runner is imported only when chosen, so that serving ONNX never loads torch.
+    if options.engine == "onnx" or (options.engine == "auto" and needs_onnx):
+        if not importlib.util.find_spec("onnxruntime"):
+            raise StartupError(
+                "The ONNX engine needs ONNX Runtime. Install sightserve[cpu] or sightserve[gpu]."
+            )
+        from sightserve.engines.onnx.runner import OnnxRunner, runs_on_cuda
+
+        if not is_onnx_folder(folder):
+            precision = export_precision(options.precision, on_host=not runs_on_cuda(options))
+            folder = cached_export(folder, precision, options.data_dir)
+        runner = OnnxRunner(folder, options)
+        family = family_of(folder)
+    elif is_onnx_folder(folder):
+        raise StartupError(f"{folder} holds an ONNX model, which --engine torch cannot run.")
+    else:
+        from sightserve.engines.torch.runner import TorchRunner
+
+        family = family_of(folder)
+        runner = TorchRunner(family, options)
+    _warm_up(family, runner)
+    traits, seconds = runner.traits, time.monotonic() - started
+    log.info(
+        "Loaded in %.1f s: %s, %d tokens of context",
+        seconds,
+        traits.fingerprint,
+        traits.limits.context_length,
+    )
+    return family, runner
+
+
+def _warm_up(family: Family, runner: Runner) -> None:
+    """Kernels are built and buffers faulted in on first use, which no request should pay for."""
+    traits = runner.traits
+    # An encoder of whole images takes as long on a blank one as on a full request.
+    if family.modalities and traits.encodes_by_tile:
+        layout = family.lay_out(Image.new("RGB", (64, 64)), "low", by_tile=True)
+        runner.encode(next(item for item in layout if isinstance(item, Span)).tiles)
+    length = min(32, traits.limits.context_length - 1, traits.limits.step_tokens)
+    runner.run([Row(slot=0, start=0, token_ids=[0] * length, num_logits=1)])
+    runner.run([Row(slot=0, start=length, token_ids=[0], num_logits=1)])
+    runner.keep(0, 0, 0)

@@ -1,0 +1,71 @@
+"""Finding a model's folder, and reading its settings."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from sightserve.engines.errors import StartupError
+
+GENAI_CONFIG = "genai_config.json"
+
+log = logging.getLogger(__name__)
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} should hold a JSON object.")
+    return content
+
+
+def is_onnx_folder(folder: Path) -> bool:
+    return (folder / GENAI_CONFIG).exists()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if index := read_json(folder / "model.safetensors.index.json", optional=True):
+        files = [folder / name for name in sorted(set(index["weight_map"].values()))]
+    else:
+        files = [folder / "model.safetensors"]
+    for file in files:
+        if not file.is_file():
+            raise StartupError(f"{file} is missing. Weights are read from safetensors files only.")
+    return files
+
+
+def locate(model: str) -> Path:
+    """A local folder as it is; `owner/name` or `owner/name/sub/folder` by way of the Hugging Face cache."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    parts = model.split("/")
+    if len(parts) < 2 or parts[0] in ("", ".", "..", "~"):
+        raise StartupError(f"'{model}' is not a preset, a folder or a Hugging Face id such as owner/name.")
+    return _download("/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:] if part))
+
+
+def _download(repository: str, subfolder: str) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and local folders do without it
+
+    def fetch(*suffixes: str) -> Path:
+        wanted = [f"{subfolder}*{suffix}" for suffix in suffixes]
+        try:
+            root = snapshot_download(repository, allow_patterns=wanted, ignore_patterns=[f"{subfolder}*/*"])
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise StartupError(
+                f"'{repository}' is no local folder, and cannot be downloaded: {reason}"
+            ) from error
+        return Path(root) / subfolder
+
+    log.info("Fetching %s", repository)
+    folder = fetch(".json", ".jinja")
+    return fetch(".onnx", "data") if is_onnx_folder(folder) else fetch(".safetensors")

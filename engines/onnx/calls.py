@@ -1,0 +1,117 @@
+"""Turns a step's rows into calls that the graphs can take.
+
+Graphs see the KV cache as a run of neighbouring slots, so a call covers every slot from its first row's
+to its last row's. Our own graphs take flat tokens with a count for each slot. Any other graph takes a
+rectangle: one row of many tokens, or one token for each slot.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from sightserve.engines.onnx.config import DecoderInputs
+from sightserve.engines.onnx.sessions import Array
+from sightserve.engines.runner import FlatBatch, Row
+
+# Only our own graphs take these: tokens per slot, and the way from flat tokens to a rectangle and back.
+QUERY_LENGTHS, PAD_INDEX, UNPAD_INDEX = "query_seqlens", "pad_index", "unpad_index"
+MAX_PADDED_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Call:
+    rows: list[Row]
+    slots: range
+    batch: FlatBatch  # its offsets and logit rows count along the first two axes of `input_ids`, flattened
+    feeds: dict[str, Array]
+    is_prompt: bool  # whether some row has more than one token
+
+
+class Caller(ABC):
+    """Keeps each slot's length, which a call must state even for slots that merely lie in its way."""
+
+    def __init__(self, names: DecoderInputs, num_slots: int, short_rope_limit: int | None) -> None:
+        self.lengths = [0] * num_slots
+        self._names = names
+        self._short_rope_limit = short_rope_limit
+
+    def group(self, rows: list[Row]) -> list[list[Row]]:
+        groups: list[list[Row]] = []
+        for row in sorted(rows, key=lambda row: row.slot):
+            if group := next((group for group in reversed(groups) if self._can_join(group, row, rows)), None):
+                group.append(row)
+            else:
+                groups.append([row])
+        return groups
+
+    def call(self, rows: list[Row]) -> Call:
+        slots = range(rows[0].slot, rows[-1].slot + 1)
+        batch, feeds = self._feeds(rows, slots)
+        return Call(rows, slots, batch, feeds, any(len(row.token_ids) > 1 for row in rows))
+
+    @abstractmethod
+    def _can_join(self, group: list[Row], row: Row, step: list[Row]) -> bool: ...
+
+    @abstractmethod
+    def _feeds(self, rows: list[Row], slots: range) -> tuple[FlatBatch, dict[str, Array]]: ...
+
+
+class RaggedCaller(Caller):
+    """Any mix of rows in one call. Only attention sees padding, and it skips it."""
+
+    def _can_join(self, group: list[Row], row: Row, step: list[Row]) -> bool:
+        longest = max(len(member.token_ids) for member in [*group, row])
+        return (row.slot - group[0].slot + 1) * longest <= MAX_PADDED_TOKENS
+
+    def _feeds(self, rows: list[Row], slots: range) -> tuple[FlatBatch, dict[str, Array]]:
+        batch, names = FlatBatch.of(rows, self._short_rope_limit), self._names
+        counts, ends = np.zeros(len(slots), np.int32), np.ones(len(slots), np.int32)
+        for row in rows:
+            counts[row.slot - slots.start], ends[row.slot - slots.start] = len(row.token_ids), row.end
+        is_token = np.arange(counts.max()) < counts[:, None]  # [slots, longest]
+        pad_index = np.zeros(is_token.shape, np.int64)
+        pad_index[is_token] = np.arange(len(batch.token_ids))
+        return batch, {
+            names.input_ids: batch.token_ids[None] if is_token.shape[1] > 1 else batch.token_ids[:, None],
+            names.position_ids: batch.rope_rows[pad_index],
+            names.seqlens_k: ends - 1,
+            names.total_sequence_length: np.array(ends.max()),
+            QUERY_LENGTHS: counts,
+            PAD_INDEX: pad_index,
+            UNPAD_INDEX: np.flatnonzero(is_token),
+        }
+
+
+class RectangleCaller(Caller):
+    """A slot in the way gets a dummy token, whose KV lands past its end, where nothing reads it."""
+
+    def _can_join(self, group: list[Row], row: Row, step: list[Row]) -> bool:
+        first = group[0]
+        if len(row.token_ids) > 1 or len(first.token_ids) > 1 or row.long_rope != first.long_rope:
+            return False
+        # A longer dummy would cost more than the rows do, and could tip the call into the long rope factors.
+        width = max(member.end for member in [*group, row])
+        ends = {other.slot: other.end for other in step}
+        return all(ends.get(slot, self.lengths[slot]) < width for slot in range(group[-1].slot + 1, row.slot))
+
+    def _feeds(self, rows: list[Row], slots: range) -> tuple[FlatBatch, dict[str, Array]]:
+        by_slot, names = {row.slot: row for row in rows}, self._names
+        lanes = [by_slot.get(slot) or Row(slot, self.lengths[slot], [0], num_logits=0) for slot in slots]
+        batch, ends = FlatBatch.of(lanes, None), np.array([lane.end for lane in lanes])
+        # These graphs choose their rope factors by the mask's width.
+        width = max(ends.max(), (self._short_rope_limit or 0) + 1 if rows[0].long_rope else 0)
+        return batch, {
+            names.input_ids: batch.token_ids.reshape(len(lanes), -1),
+            names.position_ids: batch.positions.reshape(len(lanes), -1),
+            names.attention_mask: np.arange(width) < ends[:, None],
+            names.seqlens_k: ends - 1,
+            names.total_sequence_length: np.array(width),
+        }
+
+
+class SoloCaller(RectangleCaller):
+    """For graphs that return a longer copy of their past: rows of different lengths cannot share one."""
+
+    def _can_join(self, group: list[Row], row: Row, step: list[Row]) -> bool:
+        return False

@@ -1,0 +1,140 @@
+"""The decoder's stages, opened, checked and run in order."""
+
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from sightserve.engines.onnx import config
+from sightserve.engines.onnx.calls import Call
+from sightserve.engines.onnx.config import GenaiConfig, refusal
+from sightserve.engines.onnx.kv import BoundKV
+from sightserve.engines.onnx.sessions import Array, Session
+from sightserve.engines.onnx.stage import Stage
+from sightserve.engines.tiles import Floats
+
+
+class Pipeline:
+    def __init__(self, folder: Path, settings: GenaiConfig, device: str | None) -> None:
+        self._model = model = settings.model
+        self.in_place = settings.search.past_present_share_buffer
+        self.stages: list[Stage] = []
+        for key, graph in tqdm(_graphs(model).items(), desc="Loading stages", unit="stage"):
+            session = Session(folder, graph, key, device)
+            self.stages.append(Stage(session, self._as_stage(graph, session), model.decoder))
+        self.inputs = {name for stage in self.stages for name in stage.inputs}
+        # A graph can be built to drop the logits of all positions but the last.
+        outputs = [
+            v for stage in self.stages if stage.runs_in(True) for v in stage.session.runtime.get_outputs()
+        ]
+        self.gives_all_logits = not any(
+            v.name == model.decoder.outputs.logits and v.shape[1:2] == [1] for v in outputs
+        )
+
+        attending = next((stage for stage in self.stages if stage.kv), None)
+        if not attending:
+            raise refusal("model.decoder.inputs.past_key_names", "no graph has such an input")
+        self.device = attending.session.device
+        self.kv_dtype = attending.session.dtypes[next(iter(attending.kv.values()))[0]]
+        # The second generation of embedding graphs can merge image rows in. We give it none, and overwrite.
+        self._constants: dict[str, Array] = {}
+        if model.embedding:
+            self._constants[model.embedding.inputs.image_features] = np.zeros((0, model.decoder.hidden_size))
+
+    def check(self, supplied: set[str]) -> None:
+        """Refuse a pipeline that would fail, or drop images, in either phase."""
+        decoder = self._model.decoder
+        for is_prompt, flag in ((True, "run_on_prompt"), (False, "run_on_token_gen")):
+            known, stages = supplied | set(self._constants), [s for s in self.stages if s.runs_in(is_prompt)]
+            for stage in stages:
+                if unknown := [name for name in stage.inputs if name not in known]:
+                    raise refusal(
+                        f"{stage.session.key}.inputs", f"with {flag}, nothing supplies '{unknown[0]}'"
+                    )
+                known |= set(stage.outputs.values())
+            if decoder.outputs.logits not in known:
+                raise refusal(
+                    "model.decoder.pipeline", f"no stage with {flag} gives '{decoder.outputs.logits}'"
+                )
+            if self._model.vision and decoder.inputs.inputs_embeds not in known:
+                raise refusal(
+                    "model.vision", f"no stage gives '{decoder.inputs.inputs_embeds}' to put images into"
+                )
+        for stage in self.stages:
+            positions = stage.session.inputs.get(decoder.inputs.position_ids)
+            if positions and len(positions.shape) > 2:
+                raise refusal(
+                    "model.decoder.inputs.position_ids", "positions on three axes are not supported"
+                )
+
+    def run(self, call: Call, kv: BoundKV) -> Floats:
+        """The logits that the call's rows want, as [wanted, vocabulary]."""
+        decoder, wanted = self._model.decoder, call.batch.logit_rows
+        logits_name, embeds_name = decoder.outputs.logits, decoder.inputs.inputs_embeds
+        tensors, media = self._constants | call.feeds, call.batch.media
+        for stage in self.stages:
+            if not stage.runs_in(call.is_prompt):
+                continue
+            if self._is_plain_head(stage, call, tensors):
+                if not len(wanted):
+                    return np.empty((0, self._model.vocab_size), np.float32)
+                name, shape = (
+                    stage.inputs[0],
+                    (1, len(wanted), -1) if call.is_prompt else (len(wanted), 1, -1),
+                )
+                tensors[name] = _by_token(tensors[name])[wanted].reshape(shape)
+                wanted = np.arange(len(wanted))
+            tensors |= stage.run(call, tensors, kv, self.in_place, self.device)
+            if media and embeds_name in tensors:
+                for offset, embeddings in media:
+                    _by_token(tensors[embeds_name])[offset : offset + len(embeddings)] = embeddings
+                media = []
+        logits = _by_token(tensors[logits_name])
+        if call.is_prompt and not self.gives_all_logits:
+            wanted = np.zeros_like(wanted)
+        return logits[wanted].astype(np.float32, copy=False)
+
+    def _is_plain_head(self, stage: Stage, call: Call, tensors: dict[str, Array]) -> bool:
+        """With no cache and no mask, it treats each position alone, so it can be given just those wanted."""
+        if stage.kv or list(stage.outputs) != [self._model.decoder.outputs.logits] or len(stage.inputs) != 1:
+            return False
+        return stage.inputs[0] not in call.feeds and tensors[stage.inputs[0]].ndim == 3
+
+    def _as_stage(self, graph: config.Graph, session: Session) -> config.Stage:
+        if isinstance(graph, config.Stage):
+            return graph
+        forwarder = {}
+        if isinstance(graph, config.Embedding):
+            forwarder[graph.outputs.inputs_embeds] = self._model.decoder.inputs.inputs_embeds
+        return config.Stage(
+            filename=graph.filename,
+            inputs=list(session.inputs),
+            outputs=session.outputs,
+            output_names_forwarder=forwarder,
+        )
+
+
+def with_decoder_options(graph: config.Graph, decoder: config.Decoder) -> config.Graph:
+    """A graph takes the decoder's options unless it has its own, to which it may ask to add them."""
+    options = graph.session_options
+    if options is None or (isinstance(graph, config.Stage) and graph.inherit_session_options):
+        options = (decoder.session_options or {}) | (options or {})
+    return graph.model_copy(
+        update={"session_options": options, "run_options": graph.run_options or decoder.run_options}
+    )
+
+
+def _graphs(model: config.Model) -> dict[str, config.Graph]:
+    """By their place in the config. A single graph is a pipeline of one."""
+    decoder = model.decoder
+    graphs: dict[str, config.Graph] = {"model.embedding": model.embedding} if model.embedding else {}
+    for name, stage in decoder.pipeline.items():
+        graphs[f"model.decoder.pipeline.{name}"] = stage
+    if not decoder.pipeline:
+        graphs["model.decoder"] = decoder
+    return {key: with_decoder_options(graph, decoder) for key, graph in graphs.items()}
+
+
+def _by_token(tensor: Array) -> Array:
+    """[rows, tokens, width] as a [rows * tokens, width] view."""
+    return tensor.reshape(-1, tensor.shape[-1])

@@ -1,0 +1,31 @@
+"""What an operator may choose about an engine."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+Precision = Literal["auto", "fp32", "bf16", "int8", "int4"]
+
+
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field("smolvlm", min_length=1, description="a preset, a Hugging Face id or a folder")
+    engine: Literal["auto", "torch", "onnx"] = Field(
+        "auto", description="auto: onnx for an ONNX folder, int8 or int4; otherwise torch"
+    )
+    precision: Precision = Field("auto", description="auto: the engine's tuned path for this processor")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is one")
+    data_dir: Path = Field(Path("~/.sightserve"), description="where exported models are kept")
+    context_length: PositiveInt | None = Field(
+        None, description="most tokens in a prompt plus its answer; by default what model and KV cache allow"
+    )
+    kv_cache_mb: PositiveInt | None = Field(
+        None, description="bound on the KV cache; by default 1024, or 6144 tokens' worth if that is more"
+    )
+    encoder_cache_mb: PositiveInt = Field(256, description="bound on the embeddings of encoded tiles")
+    max_sequences: PositiveInt = Field(16, description="most answers being written at once")
+    step_tokens: PositiveInt | None = Field(
+        None, description="most tokens computed in one step; by default set by the model's size"
+    )

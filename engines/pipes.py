@@ -1,0 +1,68 @@
+"""How our processes start and talk: pickles over inherited pipes, never over a port."""
+
+import asyncio
+import logging
+import os
+import pickle
+import signal
+import sys
+from typing import IO, Any
+
+_LENGTH_BYTES = 8
+
+_CHILD_ENVIRONMENT = {
+    # glibc would hand each large activation back to the system, then fault it in again page by page.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+    # Pools that would only compete with the runner's.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def child_command(module: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module]  # -P: nothing in the working directory can shadow an import
+
+
+def child_environment() -> dict[str, str]:
+    return _CHILD_ENVIRONMENT | dict(os.environ)
+
+
+def configure_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("sightserve").setLevel(logging.INFO)
+
+
+def become_child() -> tuple[IO[bytes], IO[bytes]]:
+    """Return the pipes from and to the parent. A child's life ends when the first one closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent decides
+    configure_logging()
+    inbound, outbound = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not land among the messages
+    return inbound, outbound
+
+
+def pack(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def send(pipe: IO[bytes], message: object) -> None:
+    pipe.write(pack(message))
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Any:
+    """The next message, or None once the other side has gone."""
+    length = int.from_bytes(pipe.read(_LENGTH_BYTES))
+    body = pipe.read(length)
+    return pickle.loads(body) if 0 < length == len(body) else None
+
+
+async def receive_async(pipe: asyncio.StreamReader) -> Any:
+    try:
+        length = int.from_bytes(await pipe.readexactly(_LENGTH_BYTES))
+        return pickle.loads(await pipe.readexactly(length))
+    except asyncio.IncompleteReadError:
+        return None

@@ -1,0 +1,78 @@
+"""A prompt after tokenising: token ids, and spans whose embeddings come from encoded tiles."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.int64]
+
+# A token id or, at a position that an image fills, the digest of its span. Two prompts therefore
+# start with equal tokens only if they start with the same text and the same pixels.
+Token = int | bytes
+
+
+@dataclass(frozen=True)
+class PixelScale:
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+
+@dataclass(eq=False)
+class Tile:
+    """What the vision encoder takes in one go: one crop, or all crops of an image if it insists."""
+
+    pixels: NDArray[np.uint8] | Floats  # [crops, height, width, 3], from 0 to 255
+    scale: PixelScale
+    num_rows: int  # embeddings that come out
+    canvas: tuple[int, int] | None = None  # height and width that several crops were cut from
+    key: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.pixels = np.ascontiguousarray(self.pixels)  # type: ignore[assignment]
+        digest = hashlib.sha256(repr((self.pixels.shape, self.pixels.dtype, self.canvas)).encode())
+        digest.update(self.pixels.data)
+        self.key = digest.digest()
+
+    def pixel_values(self) -> Floats:
+        """Normalised, as [crops, 3, height, width]."""
+        values = self.pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        values /= 255
+        values -= np.array(self.scale.mean, np.float32)[:, None, None]
+        values /= np.array(self.scale.deviation, np.float32)[:, None, None]
+        return values
+
+
+@dataclass(eq=False)
+class Span:
+    """Consecutive positions, filled from a few tiles."""
+
+    tiles: list[Tile]
+    rows: Indices  # for each position, a row of the tiles' embeddings laid end to end
+    start: int = 0
+
+    @classmethod
+    def of(cls, tile: Tile) -> "Span":
+        return cls([tile], np.arange(tile.num_rows))
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.rows)
+
+
+@dataclass
+class TokenisedPrompt:
+    tokens: list[Token] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def num_image_tokens(self) -> int:
+        return sum(len(span.rows) for span in self.spans)
+
+    def add_span(self, span: Span) -> None:
+        span.start = len(self.tokens)
+        self.spans.append(span)
+        digest = hashlib.sha256(b"".join(tile.key for tile in span.tiles) + span.rows.tobytes()).digest()
+        self.tokens += [digest] * len(span.rows)

@@ -1,0 +1,64 @@
+"""The tuned CPU path: oneDNN with weights packed ahead of time."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from sightserve.engines.torch.kernels import Kernels, Linear, Role
+
+# oneDNN's name, arguments and algorithm for each activation.
+_FUSED: dict[str | None, tuple[str, list[float], str]] = {
+    None: ("none", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "gelu_pytorch_tanh": ("gelu", [], "tanh"),
+}
+
+
+class PackedLinear(Linear):
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
+        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 256), bias, activation)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        multiply = torch.ops.mkldnn._linear_pointwise
+        if residual is not None and self.activation is None:
+            return cast(Tensor, multiply.binary(x, residual, self.weight, self.bias, "add"))
+        y: Tensor = multiply.default(x, self.weight, self.bias, *_FUSED.get(self.activation, _FUSED[None]))
+        if self.activation not in _FUSED:
+            y = self.activate(y)
+        return y if residual is None else y.add_(residual)
+
+
+class CpuKernels(Kernels):
+    @staticmethod
+    def supports(dtype: torch.dtype) -> bool:
+        has_onednn = (
+            torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        )
+        return has_onednn and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+
+    def linear(
+        self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None = None
+    ) -> Linear:
+        return PackedLinear(self.place(weight), None if bias is None else self.place(bias), activation)
+
+    def attend_to_all(self, qkv: Tensor, num_heads: int) -> Tensor:
+        """Head by head, so that the scores stay in cache. In bf16 that halves the fused kernel's time."""
+        if self.dtype == torch.float32:
+            return super().attend_to_all(qkv, num_heads)
+        q, k, v = qkv.unflatten(-1, (3, num_heads, -1)).permute(
+            2, 0, 3, 1, 4
+        )  # [tiles, heads, patches, head]
+        q, k, v = (part.flatten(0, 1).contiguous() for part in (q * q.shape[-1] ** -0.5, k, v))
+        scores = q.new_empty(q.shape[1], q.shape[1])
+        mixed = torch.empty_like(q)
+        for head in range(len(q)):
+            torch.mm(q[head], k[head].T, out=scores)
+            torch.softmax(scores, -1, out=scores)
+            torch.mm(scores, v[head], out=mixed[head])
+        return mixed.view(len(qkv), num_heads, *q.shape[1:]).transpose(1, 2).flatten(2)
+
+
+def kernels_for(dtype: torch.dtype, device: torch.device) -> Kernels:
+    is_tuned = device.type == "cpu" and CpuKernels.supports(dtype)
+    return (CpuKernels if is_tuned else Kernels)(dtype, device)

@@ -1,0 +1,107 @@
+"""Text to token ids, and token ids to bytes."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
+
+from sightserve.engines.errors import StartupError
+from sightserve.engines.model_files import read_json
+from sightserve.engines.prompt import Text
+
+# In llguidance's copy of the tokenizer, control tokens carry this non-character in their names. It would
+# otherwise force the control token wherever a grammar spells one out, and then refuse to consume it.
+GRAMMAR_MARK = "\ufdd0"
+
+
+class Vocabulary:
+    """A checkpoint's tokenizer, with its control tokens renamed so that no typed text can spell one."""
+
+    def __init__(self, folder: Path, size: int, stop_tokens: Iterable[int | str]) -> None:
+        definition = _read_definition(folder)
+        added = definition["added_tokens"]
+        control = {t["content"]: t["id"] for t in added if t["special"] or re.fullmatch("<.+>", t["content"])}
+        self.size = size
+        self.control_ids = frozenset(control.values())
+        self.stop_ids = frozenset(
+            control.get(token, token) for token in stop_tokens if token in control or isinstance(token, int)
+        )
+        if not self.stop_ids:
+            raise StartupError(f"{folder} names no end-of-text token.")
+
+        self._mark = secrets.token_hex(16)
+        self._tokenizer = Tokenizer.from_str(_with_marked_names(definition, control, self._mark))
+        longest_first = sorted(control, key=len, reverse=True)
+        self._control_names = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+        num_tokens = max(self._tokenizer.get_vocab().values()) + 1
+        self.for_grammars = LLTokenizer(
+            _with_marked_names(definition, control, GRAMMAR_MARK),
+            n_vocab=max(size, num_tokens),
+            eos_token=sorted(self.stop_ids),
+        )
+        self.unused_ids = range(num_tokens, size)  # logits that pad the head and stand for nothing
+        self.special_ids = frozenset(t["id"] for t in added if t["special"]) | self.stop_ids
+        self._control_bytes = {token_id: name.encode() for name, token_id in control.items()}
+        self.adds_space = any(
+            step.get("type") in ("Strip", "Metaspace") for step in _decoder_steps(definition)
+        )
+
+    def encode(self, stretches: Iterable[Text]) -> list[int]:
+        text = "".join(
+            piece.text
+            if piece.typed
+            else self._control_names.sub(lambda m: _marked(m[0], self._mark), piece.text)
+            for piece in stretches
+        )
+        # Unlike `encode`, the batch call lets go of the GIL, which the step loop needs.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def bytes_of(self, token_id: int) -> bytes:
+        if token_id in self.unused_ids:
+            return b""
+        return self._control_bytes.get(token_id) or self.for_grammars.decode_bytes([token_id])
+
+
+def _read_definition(folder: Path) -> dict[str, Any]:
+    definition = read_json(folder / "tokenizer.json")
+    if definition["model"].get("type", "BPE") != "BPE":
+        raise StartupError(f"{folder / 'tokenizer.json'} is not a BPE tokenizer, the only kind supported.")
+    added = {token["id"]: token for token in definition["added_tokens"]}
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    for token_id, token in settings.get("added_tokens_decoder", {}).items():
+        added.setdefault(int(token_id), {"id": int(token_id), **token})
+    in_order = [added[token_id] for token_id in sorted(added)]
+    return definition | {
+        "added_tokens": in_order,
+        "post_processor": None,
+        "truncation": None,
+        "padding": None,
+    }
+
+
+def _marked(name: str, mark: str) -> str:
+    return f"<{mark}{name}>"
+
+
+def _with_marked_names(definition: dict[str, Any], control: dict[str, int], mark: str) -> str:
+    vocab, added = dict(definition["model"]["vocab"]), []
+    for token in definition["added_tokens"]:
+        if (name := token["content"]) in control:
+            vocab.pop(name, None)
+            name = _marked(name, mark)
+        vocab[name] = token["id"]  # or the library would number added tokens afresh
+        added.append(token | {"content": name})
+    return json.dumps(definition | {"added_tokens": added, "model": definition["model"] | {"vocab": vocab}})
+
+
+def _decoder_steps(definition: dict[str, Any]) -> list[dict[str, Any]]:
+    decoder = definition.get("decoder") or {}
+    steps: list[dict[str, Any]] = decoder.get("decoders", [decoder])
+    return steps

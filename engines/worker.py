@@ -1,0 +1,101 @@
+"""The engine's process: one thread reads the server's messages, a pool prepares requests, and one steps."""
+
+import logging
+import os
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+from sightserve.engines import pipes
+from sightserve.engines.contract import Load, Request
+from sightserve.engines.decoding.choice import Choice
+from sightserve.engines.decoding.step_loop import Addressed, StepLoop, failure
+from sightserve.engines.errors import StartupError
+from sightserve.engines.intake import Intake
+from sightserve.engines.kv_memory import MIB
+from sightserve.engines.loading import load_model
+from sightserve.engines.options import EngineOptions
+
+INTAKE_THREADS = 4
+
+log = logging.getLogger("sightserve.engines.worker")
+
+
+class Worker:
+    def __init__(self, inbound: IO[bytes], outbound: IO[bytes]) -> None:
+        self._inbound, self._outbound = inbound, outbound
+        self._sending = threading.Lock()
+        self._pool = ThreadPoolExecutor(INTAKE_THREADS)
+        self._intake: Intake
+        # The id of a request to cancel, or the choices of a new one.
+        self._inbox: queue.SimpleQueue[str | list[Choice]] = queue.SimpleQueue()
+        self._preparing: set[str] = set()
+        self._handing_over = threading.Lock()
+        self._load = Load()
+
+    def serve(self) -> None:
+        options: EngineOptions = pipes.receive(self._inbound)
+        threading.Thread(target=self._read, daemon=True).start()
+        try:
+            family, runner = load_model(options)
+            self._intake = Intake(family, runner.traits)
+        except StartupError as error:
+            pipes.send(self._outbound, error)
+            return
+        pipes.send(self._outbound, self._intake.info)
+
+        loop = StepLoop(runner, options.encoder_cache_mb * MIB)
+        while True:
+            self._take_mail(loop)
+            events = loop.step() if loop.has_work else []
+            if events or loop.load != self._load:
+                self._load = loop.load
+                self._report(events)
+
+    def _take_mail(self, loop: StepLoop) -> None:
+        is_idle = not loop.has_work
+        while is_idle or not self._inbox.empty():
+            is_idle = False
+            message = self._inbox.get()
+            if isinstance(message, str):
+                loop.cancel(message)
+            else:
+                loop.add(message)
+
+    def _read(self) -> None:
+        while message := pipes.receive(self._inbound):
+            with self._handing_over:
+                if isinstance(message, Request):
+                    self._preparing.add(message.id)
+                    self._pool.submit(self._prepare, message)
+                else:
+                    self._preparing.discard(message)
+                    self._inbox.put(message)
+        os._exit(0)  # the server has gone, and the main thread may be deep in a long computation
+
+    def _prepare(self, request: Request) -> None:
+        if request.id not in self._preparing:
+            return
+        try:
+            accepted, choices = self._intake.prepare(request)
+            self._report([(request.id, accepted)])
+        except Exception as error:
+            choices = []
+            self._report([(request.id, failure(error))])
+        with self._handing_over:
+            if request.id in self._preparing:
+                self._preparing.remove(request.id)
+                self._inbox.put(choices)
+
+    def _report(self, events: list[Addressed]) -> None:
+        with self._sending:
+            pipes.send(self._outbound, (self._load, events))
+
+
+if __name__ == "__main__":
+    try:
+        Worker(*pipes.become_child()).serve()
+    except Exception:
+        log.exception("The engine failed")
+    os._exit(1)  # without waiting for the threads

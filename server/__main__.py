@@ -1,0 +1,3 @@
+from sightserve.server.cli import main
+
+main()
