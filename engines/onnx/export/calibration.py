@@ -1,74 +1,84 @@
-"""How large each input channel of the tower's layers gets, measured on pictures drawn for the purpose."""
+"""Measures what flows into each linear layer, so that quantising can spend its levels where they count."""
 
-import random
-import string
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
 from sightserve.engines.families.base import Family, TowerSpec
+from sightserve.engines.onnx.export import samples
+from sightserve.engines.prompt import Text
+from sightserve.engines.runner import FlatBatch, Row
 from sightserve.engines.tiles import Span
-from sightserve.engines.torch.cpu_kernels import kernels_for
-from sightserve.engines.torch.kernels import Linear
+from sightserve.engines.torch.attention import StepAttention
+from sightserve.engines.torch.decoder import Embedding, Head, Transformer
+from sightserve.engines.torch.decoder_spec import DecoderSpec
+from sightserve.engines.torch.kernels import Kernels, Linear, Role
 from sightserve.engines.torch.tower import Tower
 from sightserve.engines.torch.weights import Weights
 
-SIZE = 512
+
+class InputProfile(NamedTuple):
+    sizes: Tensor  # [channels]
+    is_mostly_positive: bool  # as after a GELU
 
 
-def measure_input_peaks(family: Family, spec: TowerSpec, weights: Weights) -> list[Tensor]:
-    """An entry for each linear layer of the tower's transformer, in the order they are built and run."""
-    tower = Tower(spec, weights, kernels_for(torch.float32, torch.device("cpu")))
-    peaks: dict[torch.nn.Module, Tensor] = {}
+def channel_sizes(rows: Tensor) -> Tensor:
+    """The fourth-power mean of each column. It heeds peaks, but unlike the maximum is not ruled by one."""
+    return rows.square().square().mean(0).pow(0.25).clamp(min=1e-5)
 
-    def note(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        peak = inputs[0].abs().amax((0, 1))
-        peaks[layer] = torch.maximum(peaks.get(layer, peak), peak)
 
-    for layer in tower.transformer.modules():
-        if isinstance(layer, Linear):
-            layer.register_forward_pre_hook(note)
-    for picture in tqdm(_pictures(), desc="Calibrating", unit="picture"):
+class _MeasuringLinear(Linear):
+    """Keeps its weight in the checkpoint's type, so that a large model need not fit in memory as fp32."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
+        super().__init__(weight, bias, activation)
+        self.sizes: list[Tensor] = []
+        self.is_mostly_positive = True
+
+    def multiply(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)[1:]  # the first position is an attention sink, unlike any other
+        self.sizes.append(channel_sizes(rows))
+        self.is_mostly_positive &= bool(rows.min() > -0.2)
+        return F.linear(x, self.weight.float(), None if self.bias is None else self.bias.float())
+
+
+class _MeasuringKernels(Kernels):
+    def __init__(self) -> None:
+        super().__init__(torch.float32, torch.device("cpu"))
+        self._layers: list[_MeasuringLinear] = []
+
+    def linear(
+        self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None = None
+    ) -> Linear:
+        self._layers.append(_MeasuringLinear(weight, bias, activation))
+        return self._layers[-1]
+
+    def profiles(self) -> list[InputProfile]:
+        return [InputProfile(channel_sizes(torch.stack(x.sizes)), x.is_mostly_positive) for x in self._layers]
+
+
+def profile_tower(family: Family, spec: TowerSpec, weights: Weights) -> list[InputProfile]:
+    kernels = _MeasuringKernels()
+    tower = Tower(spec, weights, kernels)
+    for picture in tqdm(samples.pictures(), desc="Calibrating on pictures", unit="picture"):
         span = next(item for item in family.lay_out(picture, "low", by_tile=True) if isinstance(item, Span))
         tower(torch.from_numpy(span.tiles[0].pixel_values()))
-    return list(peaks.values())
+    return kernels.profiles()
 
 
-def _pictures() -> list[Image.Image]:
-    rng = random.Random(0)
-    return [
-        _page(rng, "white", "black", 13),
-        _page(rng, "ivory", "dimgray", 56),
-        _page(rng, "#181c24", "lightskyblue", 22),
-        _shapes(rng, Image.new("RGB", (SIZE, SIZE), "white")),
-        _clouds(rng),
-        _shapes(rng, _clouds(rng)),
-    ]
-
-
-def _page(rng: random.Random, paper: str, ink: str, font_size: int) -> Image.Image:
-    page = Image.new("RGB", (SIZE, SIZE), paper)
-    draw, font = ImageDraw.Draw(page), ImageFont.load_default(font_size)
-    symbols = 3 * string.ascii_lowercase + string.ascii_uppercase + 2 * string.digits + ".,:-/" + 20 * " "
-    for top in range(font_size, SIZE, 2 * font_size):
-        draw.text((24, top), "".join(rng.choices(symbols, k=rng.randint(4, 70))), ink, font)
-    return page
-
-
-def _shapes(rng: random.Random, background: Image.Image) -> Image.Image:
-    draw = ImageDraw.Draw(background)
-    for shape in 9 * (draw.rectangle, draw.ellipse):
-        left, top = rng.randrange(SIZE), rng.randrange(SIZE)
-        shape((left, top, left + rng.randint(8, 200), top + rng.randint(8, 200)), tuple(rng.randbytes(3)))
-    return background
-
-
-def _clouds(rng: random.Random) -> Image.Image:
-    """Noise at every scale, weaker as it gets finer, as in photographs."""
-    sides = [4, 8, 16, 32, 64, 128, 256]
-    layers = [Image.frombytes("RGB", (n, n), rng.randbytes(3 * n * n)).resize((SIZE, SIZE)) for n in sides]
-    mixed = np.average([np.asarray(layer) for layer in layers], axis=0, weights=[n**-0.7 for n in sides])
-    return Image.fromarray((2 * mixed - 128).clip(0, 255).astype(np.uint8))
+def profile_decoder(family: Family, spec: DecoderSpec, weights: Weights) -> list[InputProfile]:
+    """The transformer's layers, then the head."""
+    kernels = _MeasuringKernels()
+    token_ids = family.vocabulary(spec.vocab_size).encode([Text(samples.TEXT)])
+    rows = [Row(slot=0, start=0, token_ids=[*family.opening_ids, *token_ids], num_logits=0)]
+    length, batch = rows[0].end, FlatBatch.of(rows, None)
+    kv = list(torch.zeros(2 * spec.num_layers, 1, spec.num_kv_heads, length, spec.head_size))
+    attention = StepAttention(spec, kv, spec.rope_tables(length), rows, batch)
+    with weights.progress("Calibrating on text"):
+        x = Embedding(family, weights, kernels)(torch.from_numpy(batch.token_ids))
+        x = Transformer(family, spec, weights, kernels)(x, attention)
+        Head(family, spec, weights, kernels)(x)
+    return kernels.profiles()

@@ -16,7 +16,7 @@ from sightserve.engines.families.base import Family, TowerSpec
 from sightserve.engines.model_files import GENAI_CONFIG
 from sightserve.engines.onnx.calls import PAD_INDEX, QUERY_LENGTHS, UNPAD_INDEX
 from sightserve.engines.onnx.config import Decoder
-from sightserve.engines.onnx.export.calibration import measure_input_peaks
+from sightserve.engines.onnx.export.calibration import profile_decoder, profile_tower
 from sightserve.engines.onnx.export.kernels import OnnxKernels
 from sightserve.engines.onnx.export.ragged import RaggedTransformer
 from sightserve.engines.onnx.exports import SETTINGS_FILES
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 @torch.no_grad()
 def write_folder(checkpoint: Path, folder: Path, precision: ExportPrecision) -> None:
     family, weights = family_of(checkpoint), Weights(checkpoint)
-    spec, kernels = DecoderSpec.of(family.decoder_config()), OnnxKernels(precision)
+    spec = DecoderSpec.of(family.decoder_config())
     sizes: Json = {
         "hidden_size": spec.hidden_size,
         "head_size": spec.head_size,
@@ -52,6 +52,7 @@ def write_folder(checkpoint: Path, folder: Path, precision: ExportPrecision) -> 
     if tower := family.tower():
         model["vision"] = {"filename": _write_vision(folder, family, tower, weights, precision)["filename"]}
 
+    kernels = OnnxKernels(precision, [] if precision == "fp32" else profile_decoder(family, spec, weights))
     ids: Example = torch.zeros(2, 3, dtype=torch.int64), {0: ANY, 1: ANY}
     states: Example = torch.zeros(2, 3, spec.hidden_size), {0: ANY, 1: ANY}
     stages = {}
@@ -78,12 +79,12 @@ def write_folder(checkpoint: Path, folder: Path, precision: ExportPrecision) -> 
 def _write_vision(
     folder: Path, family: Family, spec: TowerSpec, weights: Weights, precision: ExportPrecision
 ) -> Json:
-    peaks = [] if precision == "fp32" else measure_input_peaks(family, spec, weights)
+    profiles = [] if precision == "fp32" else profile_tower(family, spec, weights)
     tile: Example = torch.zeros(1, 3, spec.tile_size, spec.tile_size), {}
     return _write(
         folder,
         "vision",
-        Tower(spec, weights, OnnxKernels(precision, peaks)),
+        Tower(spec, weights, OnnxKernels(precision, profiles)),
         {"pixel_values": tile},
         ["image_features"],
     )

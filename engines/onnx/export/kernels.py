@@ -1,5 +1,6 @@
 """Kernels that stand for ONNX Runtime's fused and quantised operators. They can be traced, not run."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sightserve.engines.onnx.export.calibration import InputProfile, channel_sizes
 from sightserve.engines.onnx.manifest import ExportPrecision
 from sightserve.engines.torch.kernels import Kernels, Linear, Role
 
-SMOOTHING = 0.5  # the share of an outlier channel's size that moves from the activations into the weights
+BLOCK_SIZE = 32  # 64 is no faster for one stream, and strays half as far again from fp32
+SMOOTHING = 0.4  # the share of a large channel's size that moves from the activations into the weights
 
 
 def node(
@@ -41,83 +44,106 @@ class FloatLinear(Linear):
         return super().activate(y)
 
 
-class BlockLinear(FloatLinear):
-    """Weights in blocks with a scale each. The runtime rounds activations likewise, a row at a time."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, bits: int) -> None:
-        self.sizes: dict[str, Any] = {
-            "N": weight.shape[0],
-            "K": weight.shape[1],
-            "bits": bits,
-            "block_size": 8 * bits,
-        }
-        blocks = F.pad(weight, (0, -weight.shape[1] % (8 * bits))).unflatten(1, (-1, 8 * bits))
-        # The largest magnitude maps to the lowest level, which has no positive counterpart.
-        zero = 1 << (bits - 1)
-        scales = blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / -zero
-        levels = (blocks / scales).nan_to_num_().round_().add_(zero).clamp_(0, 2 * zero - 1).to(torch.uint8)
-        super().__init__(levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4, bias, None)
-        self.scales = nn.Buffer(scales.squeeze(2))
-
-    def multiply(self, x: Tensor) -> Tensor:
-        shape = [*x.shape[:-1], self.sizes["N"]]
-        return self.add_bias(
-            node(
-                "com.microsoft::MatMulNBits",
-                [x, self.weight, self.scales],
-                shape,
-                accuracy_level=4,
-                **self.sizes,
-            )
-        )
-
-
 class SmoothedLinear(FloatLinear):
-    """int8 with a scale for each token and each output: twice as fast as blocks on a tile's many rows.
+    """The base of the quantised layers.
 
-    A few input channels are far larger than the rest and would take up the whole range, so they are scaled
-    down, and their weights up (SmoothQuant).
+    A few input channels are far larger than the rest and would take up the whole integer range. They are
+    scaled down and their weights up, which leaves the product as it was (SmoothQuant).
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, activation: str | None, input_peaks: Tensor
+        self, weight: Tensor, bias: Tensor | None, activation: str | None, inputs: InputProfile
     ) -> None:
-        weight_peaks = weight.abs().amax(0).clamp(min=1e-5)
-        smoothing = input_peaks.clamp(min=1e-5) ** SMOOTHING / weight_peaks ** (1 - SMOOTHING)
-        weight = (weight * smoothing).T  # [in, out]
-        scales = weight.abs().amax(0).clamp(min=1e-12) / 127
-        super().__init__((weight / scales).round().to(torch.int8).contiguous(), bias, activation)
+        smoothing = inputs.sizes**SMOOTHING / channel_sizes(weight) ** (1 - SMOOTHING)
+        levels, scales = self.quantise(weight * smoothing)
+        super().__init__(levels, bias, activation)
         self.scales = nn.Buffer(scales)
         self.damping = nn.Buffer(1 / smoothing)
-        self.one = nn.Buffer(torch.tensor(1.0))
-        self.zero = nn.Buffer(torch.tensor(128, dtype=torch.uint8))
 
     def multiply(self, x: Tensor) -> Tensor:
-        x = x * self.damping
-        step = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp(min=1e-12) / 127
-        levels = node("QuantizeLinear", [x / step, self.one, self.zero], x.shape, torch.uint8)
-        inputs = [levels, self.weight, self.one, self.scales, self.zero]
-        return self.add_bias(
-            node("com.microsoft::MatMulIntegerToFloat", inputs, [*x.shape[:-1], len(self.scales)]) * step
+        return self.add_bias(self.multiply_quantised(x * self.damping, [*x.shape[:-1], len(self.scales)]))
+
+    @abstractmethod
+    def quantise(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """[out, in] to integer levels, and scales whose first axis is `out`."""
+
+    @abstractmethod
+    def multiply_quantised(self, x: Tensor, shape: list[int]) -> Tensor: ...
+
+
+class BlockLinear(SmoothedLinear):
+    """A scale for each block of weights. The runtime rounds each token's activations in blocks too."""
+
+    bits = 8
+
+    def quantise(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = F.pad(weight, (0, -weight.shape[1] % BLOCK_SIZE)).unflatten(1, (-1, BLOCK_SIZE))
+        # The largest magnitude maps to the lowest level, which has no positive counterpart.
+        zero = 1 << (self.bits - 1)
+        scales = blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / -zero
+        levels = (blocks / scales).nan_to_num_().round_().add_(zero).clamp_(0, 2 * zero - 1).to(torch.uint8)
+        return levels if self.bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4, scales.squeeze(2)
+
+    def multiply_quantised(self, x: Tensor, shape: list[int]) -> Tensor:
+        return node(
+            "com.microsoft::MatMulNBits",
+            [x, self.weight, self.scales],
+            shape,
+            K=len(self.damping),
+            N=len(self.scales),
+            bits=self.bits,
+            block_size=BLOCK_SIZE,
+            accuracy_level=4,  # activations in int8
         )
 
 
+class Int4BlockLinear(BlockLinear):
+    bits = 4
+
+
+class RowLinear(SmoothedLinear):
+    """int8 with one scale for each token and each output: far faster than blocks on a tile's many rows."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, activation: str | None, inputs: InputProfile
+    ) -> None:
+        super().__init__(weight, bias, activation, inputs)
+        self.num_negative = 64 if inputs.is_mostly_positive else 128  # of the 256 levels
+        self.zero = nn.Buffer(torch.tensor(self.num_negative, dtype=torch.uint8))
+        self.one = nn.Buffer(torch.tensor(1.0))
+
+    def quantise(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        scales = weight.abs().amax(1).clamp(min=1e-12) / 127
+        return (weight.T / scales).round().to(torch.int8).contiguous(), scales
+
+    def multiply_quantised(self, x: Tensor, shape: list[int]) -> Tensor:
+        highest, lowest = x.amax(-1, keepdim=True), x.amin(-1, keepdim=True)
+        step = torch.maximum(highest / (255 - self.num_negative), lowest / -self.num_negative).clamp(
+            min=1e-12
+        )
+        levels = node("QuantizeLinear", [x / step, self.one, self.zero], x.shape, torch.uint8)
+        inputs = [levels, self.weight, self.one, self.scales, self.zero]
+        return node("com.microsoft::MatMulIntegerToFloat", inputs, shape) * step
+
+
 class OnnxKernels(Kernels):
-    def __init__(self, precision: ExportPrecision, input_peaks: Sequence[Tensor] = ()) -> None:
-        """`input_peaks` has an entry for each of the tower's layers, in the order they are built."""
+    def __init__(self, precision: ExportPrecision, profiles: Sequence[InputProfile]) -> None:
+        """`profiles` has an entry for each linear layer in the order of building, or none for fp32."""
         super().__init__(torch.float32, torch.device("cpu"))
         self._precision = precision
-        self._input_peaks = iter(input_peaks)
+        self._profiles = iter(profiles)
 
     def linear(
         self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None = None
     ) -> Linear:
         weight, bias = weight.float(), None if bias is None else bias.float()
-        if self._precision == "fp32" or role == Role.TOWER_EDGE:
+        inputs = next(self._profiles, None)
+        if inputs is None or role == Role.TOWER_EDGE:
             return FloatLinear(weight.T.contiguous(), bias, activation)
         if role == Role.TOWER:
-            return SmoothedLinear(weight, bias, activation, next(self._input_peaks))
-        return BlockLinear(weight, bias, bits=4 if self._precision == "int4" and role == Role.DECODER else 8)
+            return RowLinear(weight, bias, activation, inputs)
+        is_int4 = self._precision == "int4" and role == Role.DECODER
+        return (Int4BlockLinear if is_int4 else BlockLinear)(weight, bias, activation, inputs)
 
     def attend_to_all(self, qkv: Tensor, num_heads: int) -> Tensor:
         q, k, v = qkv.chunk(3, dim=-1)
