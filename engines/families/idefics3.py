@@ -61,11 +61,12 @@ class Idefics3(Family):
     def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> list[str | Span]:
         if not by_tile:
             raise StartupError("An Idefics3 vision graph must take one tile at a time.")
-        size, layout = self._tile_size, list[str | Span]()
+        size, layout, target = self._tile_size, list[str | Span](), picture.size
         if detail in ("auto", "high") or (detail == "original" and max(picture.size) > self._longest_edge):
             picture = picture.resize(_scaled(picture.size, self._longest_edge), self._filter)
+            target = _with_long_edge(picture.size, _whole_tiles(max(picture.size), size))
         if self._splits and detail != "low" and max(picture.size) > size:
-            picture = picture.resize(_on_grid(picture.size, size), self._filter)
+            picture = picture.resize([_whole_tiles(side, size) for side in target], self._filter)
             for row, band in enumerate(cut_tiles(np.asarray(picture), size), 1):
                 for column, crop in enumerate(band, 1):
                     layout += [f"{BOUNDARY}<row_{row}_col_{column}>", self._span(crop)]
@@ -91,6 +92,5 @@ def _scaled(size: tuple[int, int], edge: int) -> tuple[int, int]:
     return width, height
 
 
-def _on_grid(size: tuple[int, int], tile: int) -> tuple[int, int]:
-    width, height = _with_long_edge(size, math.ceil(max(size) / tile) * tile)
-    return max(math.ceil(width / tile), 1) * tile, max(math.ceil(height / tile), 1) * tile
+def _whole_tiles(length: int, tile: int) -> int:
+    return max(math.ceil(length / tile), 1) * tile

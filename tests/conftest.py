@@ -1,0 +1,74 @@
+"""Models for the tests. Those that take a while to make are kept in pytest's cache between runs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from serving import Server, sightserve
+
+from sightserve.engines.families import family_of
+from sightserve.engines.model_files import locate
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "phi3v").is_dir():
+        pytest.skip("needs the reference material in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return locate("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def vocabulary(smolvlm):
+    return family_of(smolvlm).vocabulary(49280)
+
+
+@pytest.fixture(scope="session")
+def phi_checkpoints(shared, tmp_path_factory):
+    """Seeded Phi-3-Vision checkpoints, by variant."""
+    folders = {variant: tmp_path_factory.mktemp("phi") for variant in ("3", "3.5")}
+    for variant, folder in folders.items():
+        script = shared / "phi3v" / "make_checkpoint.py"
+        subprocess.run([sys.executable, script, folder, "--variant", variant], check=True)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def foreign_folders(shared, pytestconfig):
+    """ONNX folders from onnxruntime-genai's builder, each with that runtime's own answers."""
+    folder = pytestconfig.cache.mkdir("foreign-onnx")
+    subprocess.run([sys.executable, shared / "onnx" / "make_foreign_models.py", folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="session")
+def serve(data_dir):
+    return lambda *arguments: Server(*arguments, "--data-dir", data_dir)
+
+
+@pytest.fixture(scope="session")
+def small_export(tmp_path_factory, smollm):
+    """A tiny seeded Llama, and its fp32 export."""
+    from tiny_models import save_tiny_model
+
+    root = tmp_path_factory.mktemp("small")
+    save_tiny_model("llama", smollm, root / "checkpoint")
+    assert sightserve("export", root / "checkpoint", root / "onnx", "--precision", "fp32").returncode == 0
+    return root

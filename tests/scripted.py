@@ -1,0 +1,137 @@
+"""A runner with no model, whose logits are a hash of all that a slot holds. Any slip in the books shows."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sightserve.engines.contract import Delta, Failed, Finished, Request
+from sightserve.engines.decoding.choice import Writing, start_choices
+from sightserve.engines.decoding.step_loop import StepLoop
+from sightserve.engines.prompt import Prompt
+from sightserve.engines.runner import Limits, Traits
+from sightserve.engines.tiles import PixelScale, Span, Tile, TokenisedPrompt
+
+VOCAB_SIZE, TILE_ROWS = 49280, 4
+TILE_BYTES = 4 * TILE_ROWS
+ROOMY = Limits(num_slots=8, context_length=400, kv_tokens=4000, step_tokens=400)
+_NOISE = 3 * np.random.default_rng(0).standard_normal(VOCAB_SIZE + (1 << 16), np.float32)
+
+
+def logits_after(context, long_rope=False):
+    start = int.from_bytes(hashlib.sha256(repr((context, long_rope)).encode()).digest()[:2])
+    return _NOISE[start : start + VOCAB_SIZE].copy()
+
+
+def tile(shade):
+    return Tile(np.full((1, 1, 1, 3), shade, np.uint8), PixelScale((0,) * 3, (1,) * 3), TILE_ROWS)
+
+
+def embeddings_of(tile):
+    return -(1 + TILE_ROWS * float(tile.pixels.flat[0]) + np.arange(TILE_ROWS, dtype=np.float32))[:, None]
+
+
+def prompt_of(*items):
+    """Integers are tokens; a tuple of shades is a span over that many tiles."""
+    prompt = TokenisedPrompt()
+    for item in items:
+        if isinstance(item, int):
+            prompt.tokens.append(item)
+        else:
+            prompt.add_span(Span([tile(shade) for shade in item], np.arange(TILE_ROWS * len(item))[::-1]))
+    return prompt
+
+
+def context_of(prompt):
+    context = list(prompt.tokens)
+    for span in prompt.spans:
+        rows = np.concatenate([embeddings_of(tile) for tile in span.tiles])[span.rows]
+        context[span.start : span.end] = rows.ravel().tolist()
+    return context
+
+
+class ScriptedRunner:
+    def __init__(self, limits=ROOMY, script=logits_after, **traits):
+        self.traits = Traits("scripted", VOCAB_SIZE, 1, limits, **traits)
+        self.script = script
+        self.slots = [[] for _ in range(limits.num_slots)]
+        self.long_rope = [False] * limits.num_slots
+        self.steps, self.encoded = [], []
+
+    def encode(self, tiles):
+        assert len(tiles) <= self.traits.limits.step_tiles
+        self.encoded += [int(tile.pixels.flat[0]) for tile in tiles]
+        return [embeddings_of(tile) for tile in tiles]
+
+    def keep(self, slot, source, length):
+        assert length <= len(self.slots[source]) and (self.traits.can_reuse_prefix or not length)
+        self.slots[slot], self.long_rope[slot] = self.slots[source][:length], self.long_rope[source]
+
+    def run(self, rows):
+        limits, logits = self.traits.limits, {}
+        self.steps.append(rows)
+        assert not self.traits.can_chunk or sum(len(row.token_ids) for row in rows) <= limits.step_tokens
+        for row in rows:
+            held = self.slots[row.slot]
+            assert row.slot not in logits and row.start == len(held)
+            assert not held or row.long_rope == self.long_rope[row.slot]
+            assert self.traits.gives_all_logits or row.num_logits <= 1
+            held += row.token_ids
+            self.long_rope[row.slot] = row.long_rope
+            for offset, embeddings in row.media:
+                held[row.start + offset : row.start + offset + len(embeddings)] = embeddings.ravel().tolist()
+            assert len(held) == row.end <= limits.context_length
+            ends = range(row.end - row.num_logits + 1, row.end + 1)
+            logits[row.slot] = np.array([self.script(held[:end], row.long_rope) for end in ends])
+        assert sum(map(len, self.slots)) <= limits.kv_tokens
+        return logits
+
+
+@dataclass
+class Answer:
+    text: str = ""
+    logprobs: list = field(default_factory=list)
+    finished: Finished | None = None
+    error: Exception | None = None
+
+
+class Bench:
+    """A step loop over a scripted runner, and the answers that have come out of it."""
+
+    def __init__(self, vocabulary, runner=None, encoder_cache_bytes=1 << 20, opens_with_space=False):
+        self.runner = runner or ScriptedRunner()
+        self.loop = StepLoop(self.runner, encoder_cache_bytes)
+        self.answers = defaultdict(Answer)  # by request id and choice
+        self._writing = Writing(vocabulary, self.runner.traits.limits.context_length, opens_with_space)
+        self._count = 0
+
+    def add(self, prompt, **fields):
+        self._count += 1
+        request = Request(str(self._count), Prompt(), **fields)
+        self.loop.add(start_choices(request, prompt, self._writing))
+        return request.id
+
+    def step(self):
+        for request_id, event in self.loop.step():
+            answer = self.answers[request_id, getattr(event, "choice", 0)]
+            assert not answer.finished or isinstance(event, Failed)
+            if isinstance(event, Delta):
+                answer.text += event.text
+                answer.logprobs += event.logprobs
+            elif isinstance(event, Finished):
+                answer.finished = event
+            else:
+                answer.error = event.error
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.loop.has_work:
+                return
+            self.step()
+        raise AssertionError("the loop is stuck")
+
+    def answer(self, prompt, **fields):
+        request_id = self.add(prompt, **fields)
+        self.drain()
+        return self.answers[request_id, 0]

@@ -1,0 +1,102 @@
+"""The real command, over a real socket."""
+
+import base64
+import io
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+COMMAND = [sys.executable, "-m", "sightserve.server"]
+
+
+def sightserve(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, *arguments):
+        self._arguments = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(self._arguments, stderr=log, start_new_session=True)
+        self.url = wait_until(self._address, 600)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+        self.model = self.client.models.list().data[0].id
+        (self.engine,) = psutil.Process(self.process.pid).children()
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.http.close()
+        self.process.terminate()
+        self.process.wait(60)
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def _address(self):
+        assert self.process.poll() is None, self.log
+        match = re.search(r"Serving .* at (http://\S+)/v1", self.log)
+        return match and match[1]
+
+    def ask(self, messages, extra=None, **options):
+        """Greedy unless told otherwise. `messages` may be one user turn's content."""
+        if isinstance(messages, str) or "role" not in messages[0]:
+            messages = [{"role": "user", "content": messages}]
+        options = {"model": self.model, "temperature": 0, "max_tokens": 8} | options
+        return self.client.chat.completions.create(messages=messages, extra_body=extra, **options)
+
+    def load(self):
+        health = self.http.get("/health").json()
+        return health["running"], health["waiting"]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def file_bytes(picture, kind="PNG", **options):
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def image(picture, detail="auto"):
+    data = picture if isinstance(picture, bytes) else file_bytes(picture)
+    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def content(reply):
+    return reply.choices[0].message.content
+
+
+def token_bytes(reply):
+    return [bytes(entry.bytes) for entry in reply.choices[0].logprobs.content]
+
+
+def logprobs(reply):
+    return [entry.logprob for entry in reply.choices[0].logprobs.content]

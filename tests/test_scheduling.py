@@ -1,0 +1,113 @@
+"""The scheduler and both caches, on a scripted runner."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from scripted import ROOMY, TILE_BYTES, Bench, ScriptedRunner, context_of, logits_after, prompt_of
+
+from sightserve.engines.contract import Load, Sampling, Stopping
+from sightserve.engines.errors import EngineError
+from sightserve.engines.runner import Limits
+
+
+def greedy(count, **fields):
+    stopping = Stopping(max_tokens=count, ignore_eos=True)
+    return {"sampling": Sampling(temperature=0), "stopping": stopping, "top_logprobs": 0, **fields}
+
+
+def plain_answer(prompt, count, context_length, short_rope_limit):
+    context, tokens = context_of(prompt), []
+    while len(tokens) < count and len(context) < context_length:
+        tokens.append(int(logits_after(context, len(context) > (short_rope_limit or 1e9)).argmax()))
+        context.append(tokens[-1])
+    return tokens
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_traffic_through_any_caches_gives_the_plain_answers(vocabulary, seed):
+    rng = random.Random(seed)
+    limits = Limits(
+        rng.randint(1, 5), 64, rng.choice([64, 100, 400]), rng.choice([1, 3, 16, 64]), rng.randint(1, 2)
+    )
+    traits = {name: rng.random() < 0.8 for name in ("can_chunk", "can_reuse_prefix", "gives_all_logits")}
+    runner = ScriptedRunner(limits, short_rope_limit=rng.choice([None, 20]), **traits)
+    cache_bytes = TILE_BYTES * rng.choice([1, 3, 100])
+    bench, expected = Bench(vocabulary, runner, cache_bytes), {}
+    for _ in range(14):
+        items = rng.choices([100, 100, 100, 101, (1,), (2,), (1, 3), (4, 4)], k=rng.randint(1, 7))
+        prompt, count, choices = prompt_of(*items), rng.randint(1, 24), rng.choice([1, 1, 3])
+        request_id = bench.add(prompt, **greedy(count, num_choices=choices, cache_scope=rng.choice("aab")))
+        tokens = plain_answer(prompt, count, 64, runner.traits.short_rope_limit)
+        expected[request_id] = choices, [vocabulary.bytes_of(token) for token in tokens]
+        for _ in range(rng.choice([0, 0, 2, 15])):
+            bench.step()
+            assert not traits["can_chunk"] or bench.loop._encoder_cache.num_bytes <= max(
+                cache_bytes, 2 * TILE_BYTES
+            )
+        if rng.random() < 0.2:
+            bench.loop.cancel(cancelled := rng.choice(list(expected)))
+            del expected[cancelled]
+    bench.drain()
+
+    assert bench.loop.load == Load(0, 0)
+    for request_id, (choices, tokens) in expected.items():
+        for choice in range(choices):
+            answer = bench.answers[request_id, choice]
+            assert [entry.chosen.token for entry in answer.logprobs] == tokens
+            assert answer.finished.reason == "length"
+
+
+def test_the_prefix_cache_knows_which_image_it_holds(vocabulary):
+    bench = Bench(vocabulary)
+
+    def cached(*items, **fields):
+        return bench.answer(prompt_of(*items), **greedy(1, **fields)).finished.cached_tokens
+
+    assert cached(7, 8, (1,), 9, 9) == 0
+    assert cached(7, 8, (1,), 9, 9) == 7
+    assert cached(7, 8, (2,), 9, 9) == 2
+    assert cached(7, 8, (1,), 9, 5) == 7
+    assert cached(7, 8, (1,), 9, 9, cache_scope="other") == 0
+
+
+def test_a_tile_is_encoded_once_in_each_scope(vocabulary):
+    bench = Bench(vocabulary)
+    bench.answer(prompt_of(7, (1,), (1, 2), (2,)), **greedy(1))
+    bench.answer(prompt_of(8, (2,), (3,)), **greedy(1))
+    bench.answer(prompt_of(8, (2,)), **greedy(1, cache_scope="other"))
+    assert bench.runner.encoded == [1, 2, 3, 2]
+
+
+def test_choices_share_their_prompt(vocabulary):
+    bench = Bench(vocabulary)
+    bench.answer(prompt_of((1,), (2,), *range(100, 150)), **greedy(1, num_choices=5))
+    assert [[len(row.token_ids) for row in rows] for rows in bench.runner.steps] == [[58], [1, 1, 1, 1]]
+
+
+def test_a_stream_gets_a_token_in_every_step_while_a_picture_comes_in(vocabulary):
+    bench = Bench(vocabulary, ScriptedRunner(replace(ROOMY, step_tokens=8)))
+    stream = bench.add(prompt_of(5), **greedy(100))
+    newcomer = bench.add(prompt_of(*[(shade,) for shade in range(10)], *range(40)), **greedy(1))
+    for step in range(1, 21):
+        bench.step()
+        assert len(bench.answers[stream, 0].logprobs) == step
+    assert bench.answers[newcomer, 0].finished
+
+
+def test_a_full_cache_makes_requests_wait(vocabulary):
+    bench = Bench(vocabulary, ScriptedRunner(Limits(4, 50, 50, 50)))
+    requests = [bench.add(prompt_of(*[token] * 30), **greedy(10)) for token in (1, 2, 3)]
+    bench.step()
+    assert bench.loop.load == Load(running=1, waiting=2)
+    bench.drain()
+    assert [bench.answers[request, 0].finished.completion_tokens for request in requests] == [10] * 3
+
+
+def test_a_failing_encoder_harms_no_other_request(vocabulary):
+    bench = Bench(vocabulary)
+    bench.runner.encode = lambda tiles: 1 / 0
+    stream, picture = bench.add(prompt_of(5), **greedy(5)), bench.add(prompt_of((1,), 6), **greedy(5))
+    bench.drain()
+    assert bench.answers[stream, 0].finished.completion_tokens == 5
+    assert isinstance(error := bench.answers[picture, 0].error, EngineError) and "division" not in str(error)
