@@ -6,6 +6,7 @@ import time
 
 from PIL import Image
 
+from sightserve.engines.allocator import reuse_large_buffers
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
 from sightserve.engines.families.base import Family
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def load_model(options: EngineOptions) -> tuple[Family, Runner]:
     started = time.monotonic()
-    folder = locate(options.model)
+    folder = locate(options.model, options.data_dir)
     needs_onnx = is_onnx_folder(folder) or options.precision in ("int8", "int4")
     runner: Runner
     # Each runner is imported only when chosen, so that serving ONNX never loads torch.
@@ -43,6 +44,7 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
 
         family = family_of(folder)
         runner = TorchRunner(family, options)
+    reuse_large_buffers()
     _warm_up(family, runner)
     traits, seconds = runner.traits, time.monotonic() - started
     log.info(

@@ -41,31 +41,33 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def locate(model: str) -> Path:
-    """A local folder as it is; `owner/name` or `owner/name/sub/folder` by way of the Hugging Face cache."""
+def locate(model: str, data_dir: Path) -> Path:
+    """A local folder as it is; `owner/name` or `owner/name/sub/folder` by way of Hugging Face."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder.resolve()
     parts = model.split("/")
     if len(parts) < 2 or parts[0] in ("", ".", "..", "~"):
         raise StartupError(f"'{model}' is not a preset, a folder or a Hugging Face id such as owner/name.")
-    return _download("/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:] if part))
+    repository, subfolder = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:] if part)
+    log.info("Fetching %s", model)
+    settings = ["*.json", "*.jinja"]
+    if not is_onnx_folder(_download(repository, subfolder, settings)):
+        return _download(repository, subfolder, ["model*.safetensors"])
+    # The hub's cache holds links, and ONNX Runtime refuses weights whose link leaves the graph's folder.
+    own_copy = data_dir.expanduser() / "downloads" / repository
+    return _download(repository, subfolder, [*settings, "*.onnx", "*data"], own_copy)
 
 
-def _download(repository: str, subfolder: str) -> Path:
+def _download(repository: str, subfolder: str, patterns: list[str], into: Path | None = None) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and local folders do without it
 
-    def fetch(*suffixes: str) -> Path:
-        wanted = [f"{subfolder}*{suffix}" for suffix in suffixes]
-        try:
-            root = snapshot_download(repository, allow_patterns=wanted, ignore_patterns=[f"{subfolder}*/*"])
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise StartupError(
-                f"'{repository}' is no local folder, and cannot be downloaded: {reason}"
-            ) from error
-        return Path(root) / subfolder
-
-    log.info("Fetching %s", repository)
-    folder = fetch(".json", ".jinja")
-    return fetch(".onnx", "data") if is_onnx_folder(folder) else fetch(".safetensors")
+    wanted, deeper = [subfolder + pattern for pattern in patterns], f"{subfolder}*/*"
+    try:
+        root = snapshot_download(repository, local_dir=into, allow_patterns=wanted, ignore_patterns=deeper)
+    except (OSError, ValueError) as error:
+        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise StartupError(
+            f"'{repository}' is no local folder, and cannot be downloaded: {reason}"
+        ) from error
+    return Path(root) / subfolder

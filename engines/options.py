@@ -17,7 +17,9 @@ class EngineOptions(BaseModel):
     )
     precision: Precision = Field("auto", description="auto: the engine's tuned path for this processor")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is one")
-    data_dir: Path = Field(Path("~/.sightserve"), description="where exported models are kept")
+    data_dir: Path = Field(
+        Path("~/.sightserve"), description="where exported and downloaded ONNX models are kept"
+    )
     context_length: PositiveInt | None = Field(
         None, description="most tokens in a prompt plus its answer; by default what model and KV cache allow"
     )

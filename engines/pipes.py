@@ -11,9 +11,6 @@ from typing import IO, Any
 _LENGTH_BYTES = 8
 
 _CHILD_ENVIRONMENT = {
-    # glibc would hand each large activation back to the system, then fault it in again page by page.
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
     # Pools that would only compete with the runner's.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",

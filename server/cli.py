@@ -24,7 +24,7 @@ def main() -> None:
             serve(settings)
         else:
             precision = export_precision(settings.precision, on_host=settings.device != "cuda")
-            export_in_child(locate(settings.model), out_dir, precision)
+            export_in_child(locate(settings.model, settings.data_dir), out_dir, precision)
             print(f"Serve it with: sightserve serve {out_dir}")
     except StartupError as error:
         sys.exit(f"sightserve: {error}")

@@ -63,6 +63,8 @@ def _place(location: tuple[str | int, ...], body: Any) -> str:
     """A path such as `messages[0].content[1].text`, without the union tags that pydantic mixes in."""
     path, after_index = "", False
     for step in location:
+        if isinstance(body, str):
+            break  # the rest lies in the longer form that the string stands for
         if isinstance(step, int):
             path += f"[{step}]"
             body = body[step] if isinstance(body, list) else None

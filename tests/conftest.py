@@ -1,4 +1,4 @@
-"""Models for the tests. Those that take a while to make are kept in pytest's cache between runs."""
+"""Models for the tests."""
 
 import subprocess
 import sys
@@ -21,13 +21,13 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def smolvlm():
-    return locate("HuggingFaceTB/SmolVLM-256M-Instruct")
+def smolvlm(data_dir):
+    return locate("HuggingFaceTB/SmolVLM-256M-Instruct", data_dir)
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+def smollm(data_dir):
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", data_dir)
 
 
 @pytest.fixture(scope="session")

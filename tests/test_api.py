@@ -192,8 +192,8 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0]", "Tool"),
         (
             {"messages": [{"role": "user", "content": "half \ud83d"}]},
-            "messages[0].content[0].text",
-            "surrogate",
+            "messages[0].content",
+            "unicode",
         ),
         ({"temperature": 2.1}, "temperature", "2"),
         ({"temperature": float("nan")}, "temperature", "finite"),

@@ -27,10 +27,9 @@ def edited(source, target, edit):
 def assert_answers(server, folder, at_once):
     expected = json.loads((folder / "expected.json").read_text())
     cases = expected["cases"] * (3 if at_once else 1)
+    options = {"max_tokens": expected["max_new_tokens"], "extra": {"cache_prompt": at_once}}
     with ThreadPoolExecutor(len(cases) if at_once else 1) as pool:
-        replies = pool.map(
-            lambda case: server.ask(case["messages"], max_tokens=expected["max_new_tokens"]), cases
-        )
+        replies = pool.map(lambda case: server.ask(case["messages"], **options), cases)
     for case, reply in zip(cases, replies, strict=True):
         assert (content(reply), reply.choices[0].finish_reason) == (case["text"], case["finish_reason"])
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (

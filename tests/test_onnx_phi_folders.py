@@ -71,7 +71,7 @@ def built(shared, tmp_path_factory):
         num_attention_heads=2,
         max_position_embeddings=131072,
         rope_parameters={
-            "rope_type": "longrope",
+            "type": "longrope",
             "short_factor": factors["short_factor"],
             "long_factor": factors["long_factor"],
         },
@@ -153,7 +153,7 @@ def test_pictures_and_the_rope_switch_match_transformers(built, serve, tmp_path,
         ("Hi", [words(f"<|user|>\nHi{closing}")]),
         ([image(picture), text("What?")], [opening, rows, words(f"\nWhat?{closing}")]),
     ]
-    for count in (233, 260):  # the answer crosses 4096 tokens; the prompt does
+    for count in (237, 260):  # the answer crosses 4096 tokens; the prompt does
         parts = [image(picture), image(picture), text(filler := " a" * count)]
         cases.append((parts, [opening, rows, words("\n"), rows, words(f"\n{filler}{closing}")]))
     with serve(tmp_path) as server, ThreadPoolExecutor(4) as pool:

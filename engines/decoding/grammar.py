@@ -101,6 +101,8 @@ def _grammars(constraint: Constraint) -> list[dict[str, Any]]:
     match constraint.kind:
         case "json":
             schema = json.loads(source)
+            if not isinstance(schema, dict):
+                raise ValueError("a schema must be a JSON object.")
             if "x-guidance" in schema:
                 raise ValueError("'x-guidance' is not supported, as it could switch parts of the schema off.")
             return [{"json_schema": schema | {"x-guidance": JSON_LAYOUT}}]

@@ -81,6 +81,9 @@ class DecoderInputs(Section):
     total_sequence_length: str = Field(
         "total_sequence_length", validation_alias=AliasChoices("total_sequence_length", "total_seq_len")
     )
+    # Never supplied: a graph that really takes one of these two is refused when the pipeline is checked.
+    past_sequence_length: str = ""
+    current_sequence_length: str = ""
     past_key_names: str = "past_key_values.%d.key"
     past_value_names: str = "past_key_values.%d.value"
 

@@ -30,8 +30,8 @@ class OnnxRunner:
         settings, manifest = GenaiConfig.read(folder), Manifest.read(folder)
         model, decoder = settings.model, settings.model.decoder
         device: str | None = "cuda" if runs_on_cuda(options) else "cpu"
-        if options.device == "auto" and not manifest:
-            device = None  # a foreign folder names its own providers
+        if options.device == "auto" and not (manifest and device == "cuda"):
+            device = None  # the folder's own providers; our exports name none, to suit any machine
         self._pipeline = pipeline = Pipeline(folder, settings, device)
         precision = manifest.precision if manifest else _stored_precision(folder, pipeline)
         if options.precision not in ("auto", precision):

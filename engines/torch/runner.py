@@ -9,7 +9,7 @@ from sightserve.engines.errors import StartupError
 from sightserve.engines.families.base import Family
 from sightserve.engines.kv_memory import HostKV, KVShape, plan_limits
 from sightserve.engines.options import EngineOptions
-from sightserve.engines.runner import FlatBatch, Limits, Row, Traits, split_logits
+from sightserve.engines.runner import FlatBatch, Row, Traits, split_logits
 from sightserve.engines.tiles import Floats, Tile
 from sightserve.engines.torch.attention import StepAttention
 from sightserve.engines.torch.cpu_kernels import kernels_for
@@ -49,7 +49,7 @@ class TorchRunner:
             # NumPy has no bfloat16, so the memory is declared as integers of the same width.
             self._kv = HostKV(shape, limits.num_slots, limits.context_length, f"i{dtype.itemsize}")
         else:
-            self._kv = DeviceKV(shape, limits, kernels)
+            self._kv = DeviceKV(shape, limits.num_slots, limits.context_length, kernels)
         self._kv_tensors = [torch.as_tensor(tensor).view(dtype) for tensor in self._kv.tensors]
 
     @torch.inference_mode()
@@ -75,14 +75,8 @@ class TorchRunner:
 
 
 class DeviceKV:
-    def __init__(self, shape: KVShape, limits: Limits, kernels: Kernels) -> None:
-        sizes = (
-            2 * shape.num_layers,
-            limits.num_slots,
-            shape.num_heads,
-            limits.context_length,
-            shape.head_size,
-        )
+    def __init__(self, shape: KVShape, num_slots: int, capacity: int, kernels: Kernels) -> None:
+        sizes = (2 * shape.num_layers, num_slots, shape.num_heads, capacity, shape.head_size)
         self.tensors = torch.zeros(sizes, dtype=kernels.dtype, device=kernels.device)
 
     def keep(self, slot: int, source: int, length: int) -> None:

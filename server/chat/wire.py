@@ -12,7 +12,8 @@ MAX_STOPS = 64
 
 
 class Wire(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    # Any limit on length makes pydantic encode each string, and so reject halves of surrogate pairs.
+    model_config = ConfigDict(allow_inf_nan=False, str_min_length=0)
 
     @model_validator(mode="before")
     @classmethod

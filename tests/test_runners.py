@@ -1,0 +1,55 @@
+"""The runners' contract: any mix of rows, slots and copied prefixes gives what each sequence gives alone."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from sightserve.engines.families import family_of
+from sightserve.engines.onnx.runner import OnnxRunner
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.runner import Row
+from sightserve.engines.torch import runner as torch_runner
+from sightserve.engines.torch.kernels import Kernels
+
+OPTIONS = EngineOptions(precision="fp32", device="cpu", max_sequences=6, context_length=256)
+SPARE_SLOT = 5
+
+
+@pytest.fixture(params=["torch", "torch as on other devices", "our export", "foreign"])
+def runner(request, small_export, monkeypatch):
+    if request.param == "our export":
+        return OnnxRunner(small_export / "onnx", OPTIONS)
+    if request.param == "foreign":
+        return OnnxRunner(request.getfixturevalue("foreign_folders") / "pipeline-phased", OPTIONS)
+    if request.param == "torch as on other devices":
+        plain = Kernels(torch.float32, torch.device("cpu"))
+        monkeypatch.setattr(torch_runner, "kernels_for", lambda *_: plain)
+        monkeypatch.setattr(
+            torch_runner,
+            "HostKV",
+            lambda shape, slots, capacity, _: torch_runner.DeviceKV(shape, slots, capacity, plain),
+        )
+    return torch_runner.TorchRunner(family_of(small_export / "checkpoint"), OPTIONS)
+
+
+def test_ragged_steps(runner):
+    rng, held = random.Random(0), [[] for _ in range(SPARE_SLOT)]
+    for _ in range(30):
+        for slot in rng.sample(range(SPARE_SLOT), rng.choice([0, 1, 2])):
+            source = rng.randrange(SPARE_SLOT)
+            held[slot] = held[source][: rng.randint(0, len(held[source]))]
+            runner.keep(slot, source, len(held[slot]))
+        rows = []
+        for slot in rng.sample(range(SPARE_SLOT), rng.randint(1, SPARE_SLOT)):
+            new = rng.choices(range(100, 9000), k=rng.choice([1, 1, 1, 2, 9]))
+            rows.append(Row(slot, len(held[slot]), new, rng.randint(0, len(new))))
+            held[slot] = held[slot] + new
+        together = runner.run(rows)
+        for row in rows:
+            assert len(together[row.slot]) == row.num_logits
+            if row.num_logits:
+                runner.keep(SPARE_SLOT, SPARE_SLOT, 0)
+                alone = runner.run([Row(SPARE_SLOT, 0, held[row.slot], row.num_logits)])[SPARE_SLOT]
+                np.testing.assert_allclose(together[row.slot], alone, atol=2e-3)
