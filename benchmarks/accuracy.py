@@ -9,12 +9,11 @@ divergence of at most 0.01 and the same top token at 95% of positions.
 
 import argparse
 import base64
-import io
 import sys
 from pathlib import Path
 
 import numpy as np
-from receipts import draw_receipt
+from receipts import receipt_file
 
 from sightserve.engines.intake import Intake
 from sightserve.engines.loading import load_model
@@ -71,9 +70,7 @@ def about(data, question, detail="auto"):
 
 
 def receipt_case(seed, detail="auto"):
-    buffer = io.BytesIO()
-    draw_receipt(seed)[0].save(buffer, "JPEG")
-    return about(buffer.getvalue(), "Transcribe this receipt.", detail)
+    return about(receipt_file(seed)[0], "Transcribe this receipt.", detail)
 
 
 def main():

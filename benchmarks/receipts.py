@@ -1,5 +1,6 @@
 """Drawn receipts with known contents."""
 
+import io
 import random
 
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
@@ -32,3 +33,10 @@ def draw_receipt(seed: int) -> tuple[Image.Image, dict[str, str]]:
     slip = slip.convert("RGBA").rotate(rng.uniform(-3, 3), Image.Resampling.BICUBIC, expand=True)
     photo.paste(slip, ((photo.width - slip.width) // 2, (photo.height - slip.height) // 2), slip)
     return photo.filter(ImageFilter.GaussianBlur(0.6)), fields
+
+
+def receipt_file(seed: int) -> tuple[bytes, dict[str, str | float]]:
+    """The receipt as a JPEG, and its fields as JSON should give them."""
+    (photo, fields), buffer = draw_receipt(seed), io.BytesIO()
+    photo.save(buffer, "JPEG")
+    return buffer.getvalue(), fields | {"total": float(fields["total"])}

@@ -45,7 +45,10 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
         family = family_of(folder)
         runner = TorchRunner(family, options)
     reuse_large_buffers()
-    _warm_up(family, runner)
+    try:
+        _warm_up(family, runner)
+    except Exception as error:  # some settings show as wrong only when the weights meet them
+        raise StartupError(f"The model in {folder} does not run as its config describes: {error}") from error
     traits, seconds = runner.traits, time.monotonic() - started
     log.info(
         "Loaded in %.1f s: %s, %d tokens of context",

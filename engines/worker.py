@@ -18,6 +18,9 @@ from sightserve.engines.loading import load_model
 from sightserve.engines.options import EngineOptions
 
 INTAKE_THREADS = 4
+# llguidance recurses along a grammar's references, and an overflow would take every request with it.
+# This holds the deepest grammar that fits the limit on size. Only the part in use costs memory.
+STACK_BYTES = 1024 * MIB
 
 log = logging.getLogger("sightserve.engines.worker")
 
@@ -93,9 +96,16 @@ class Worker:
             pipes.send(self._outbound, (self._load, events))
 
 
-if __name__ == "__main__":
+def _serve_then_exit(worker: Worker) -> None:
     try:
-        Worker(*pipes.become_child()).serve()
+        worker.serve()
     except Exception:
         log.exception("The engine failed")
-    os._exit(1)  # without waiting for the threads
+    os._exit(1)  # without waiting for the other threads
+
+
+if __name__ == "__main__":
+    threading.stack_size(STACK_BYTES)
+    thread = threading.Thread(target=_serve_then_exit, args=[Worker(*pipes.become_child())])
+    thread.start()
+    thread.join()

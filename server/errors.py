@@ -56,7 +56,7 @@ def _explain(error: RequestValidationError, content_type: str) -> RequestError:
         )
     param = _place(problem["loc"][1:], error.body)
     reason = "This field is not supported here" if problem["type"] == "extra_forbidden" else problem["msg"]
-    return RequestError(f"{param or 'The body'}: {reason}.", param or None)
+    return RequestError(f"{param or 'The body'}: {reason.removeprefix('Value error, ')}.", param or None)
 
 
 def _place(location: tuple[str | int, ...], body: Any) -> str:

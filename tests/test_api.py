@@ -213,6 +213,11 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
             "not supported",
         ),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "one constraint"),
+        ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
+        ({"guided_regex": "a" * 500_001}, "guided_regex", "longer than"),
+        ({"guided_json": '{"a":' * 3000 + "1" + "}" * 3000}, "guided_json", "recursion"),
+        ({"messages": [{"role": "user", "content": "x", "images": ["x"]}]}, "messages[0]", "'images'"),
+        (says(text("a") | {"image_url": "x"}), "messages[0].content[0]", "'image_url'"),
         ({"guided_choice": []}, "guided_choice", "at least one"),
         ({"guided_regex": "(a"}, "guided_regex", "regex"),
         ({"guided_json": "[1]"}, "guided_json", "object"),
@@ -277,10 +282,25 @@ def test_hanging_up_frees_the_work(server, stream, fields):
     wait_until(lambda: server.load() == (0, 0), seconds=20)  # left to run, it would take minutes
 
 
-def test_more_clients_than_slots_each_get_their_own_answer(server):
+def test_more_clients_than_slots_each_get_their_own_stream(server):
     with ThreadPoolExecutor(24) as pool:
         replies = pool.map(lambda n: server.ask(f"Say {n}.", {"guided_regex": f"{n}-[a-z]"}), range(24))
     assert [content(reply)[:-2] for reply in replies] == [str(n) for n in range(24)]
+
+
+@pytest.mark.parametrize("depth", [1500, 7000])
+def test_a_long_chain_of_references_does_not_stop_the_engine(server, depth):
+    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(depth)}
+    chain = {"$ref": "#/$defs/d0", "$defs": links | {f"d{depth}": {"type": "null"}}}
+    response = server.http.post(ROUTE, json={"messages": HELLO, "max_tokens": 2} | schema(chain))
+    assert response.status_code in (200, 400) and "backtrace" not in response.text
+    assert server.ask("Hi").choices
+
+
+def test_one_token_is_enough_to_classify(server):
+    reply = server.ask("Is 1 or 2 larger?", {"guided_choice": ["1", "2"]}, max_tokens=1, logprobs=True)
+    (entry,) = reply.choices[0].logprobs.content
+    assert entry.token == content(reply) and reply.choices[0].finish_reason == "stop"
 
 
 def test_a_slow_stream_pings_and_a_late_failure_is_an_error_event(monkeypatch):

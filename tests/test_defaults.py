@@ -4,12 +4,13 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import accuracy
 import numpy as np
 import pytest
-from receipts import draw_receipt
+from receipts import receipt_file
 
 from sightserve.engines import processor
 
@@ -27,8 +28,7 @@ def readme_example(language, clue, url):
 
 @pytest.mark.parametrize("engine", TUNED)
 def test_the_readme_reads_a_receipt_with_curl_and_the_sdk(serve, engine):
-    fields = draw_receipt(7)[1]  # the one in docs/examples
-    expected = fields | {"total": float(fields["total"])}
+    _, expected = receipt_file(7)  # the one in docs/examples
     with serve("--engine", engine) as server:
         run = {"cwd": ROOT, "text": True}
         stream = subprocess.check_output(["bash", "-c", readme_example("sh", "curl", server.url)], **run)
@@ -41,6 +41,17 @@ def test_the_readme_reads_a_receipt_with_curl_and_the_sdk(serve, engine):
         json.loads("".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)) == expected
     )
     assert json.loads(printed) == expected
+
+
+@pytest.mark.skipif(not processor.has_int8(), reason="int8 is not the default on this CPU")
+def test_an_int8_answer_does_not_depend_on_who_else_is_served(serve):
+    questions = [*accuracy.QUESTIONS, "Count the words: " + "red green blue " * 90, "Hi"]
+    with serve("--engine", "onnx", "--step-tokens", 100) as server, ThreadPoolExecutor(4) as pool:
+
+        def ask(question):
+            return server.ask(question, max_tokens=24, logprobs=True).choices[0]
+
+        assert list(pool.map(ask, questions)) == [ask(question) for question in questions]
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,10 @@ def prompt(vocabulary):
             Constraint("choice", json.dumps(["yes", "no", '🙂 "x"', ""])),
             {"yes", "no", '🙂 "x"', ""}.__contains__,
         ),
+        (
+            Constraint("choice", json.dumps([f"\x7f{n}" for n in range(3000)])),
+            lambda text: int(text[1:]) < 3000,
+        ),
         (Constraint("grammar", 'root ::= "(" [a-c] ")"'), {"(a)", "(b)", "(c)"}.__contains__),
         (Constraint("grammar", 'start: "x" /[0-1]/'), {"x0", "x1"}.__contains__),
         (
@@ -78,7 +82,7 @@ def test_a_sentencepiece_answer_loses_its_space_once(shared):
     bench = Bench(vocabulary, runner, opens_with_space=vocabulary.adds_space)
     answer = bench.answer(prompt_of(1, 32001), constraint=Constraint("regex", " a b🙂\nc"), top_logprobs=0)
     assert answer.text == " a b🙂\nc"
-    assert b"".join(entry.chosen.token for entry in answer.logprobs) == "  a b🙂\nc".encode()
+    assert b"".join(entry.chosen.token for entry in answer.logprobs) == answer.text.encode()
 
 
 @pytest.mark.parametrize(
@@ -130,6 +134,22 @@ def test_forced_tokens_count_toward_every_limit(vocabulary, stopping, context_le
         prompt_of((1,)), constraint=Constraint("choice", '["one two three four"]'), stopping=stopping
     )
     assert (answer.text, answer.finished.reason) == (text, reason)
+
+
+def test_a_long_forced_run_stalls_no_stream_and_is_not_computed_past_the_limit(vocabulary):
+    bench = Bench(vocabulary, ScriptedRunner(replace(ROOMY, step_tokens=16)))
+    bench.add(
+        prompt_of((1,)),
+        constraint=Constraint("regex", "[0-9]( word){300}"),
+        stopping=Stopping(100),
+        top_logprobs=0,
+    )
+    stream = bench.add(prompt_of(5), stopping=Stopping(50, ignore_eos=True), top_logprobs=0)
+    for step in range(1, 5):
+        bench.step()
+        assert len(bench.answers[stream, 0].logprobs) == step
+    bench.drain()
+    assert max(map(len, bench.runner.slots)) <= 104
 
 
 def test_json_ends_even_if_the_model_wants_only_whitespace(vocabulary, prompt):

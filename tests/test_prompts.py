@@ -1,13 +1,15 @@
 """Messages to token ids and tiles, against transformers. No weights are needed."""
 
 import base64
+import io
 import random
+import struct
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import transformers
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from serving import file_bytes
 
 from sightserve.engines.contract import ChatFormat, ModelInfo
@@ -135,15 +137,28 @@ def test_messages_that_a_template_cannot_take_are_refused(template, reason):
         write(ChatFormat(template), [Message("system", ["a"]), Message("user", ["b"])])
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF"])
+def test_every_exif_orientation(kind, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = file_bytes(noise(40, 20), kind, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert open_picture(data, "it").tobytes() == expected.tobytes()
+
+
+def test_untidy_exif_still_turns_the_picture():
+    tags = [(ExifTags.Base.Orientation, 3, 1, b"\6\0\0\0"), (ExifTags.Base.XResolution, 2, 3, b"72\0\0")]
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + b"".join(struct.pack("<HHI4s", *tag) for tag in tags) + bytes(4)
+    assert open_picture(file_bytes(noise(40, 20), "JPEG", exif=exif), "it").size == (20, 40)
+
+
 def test_pictures_as_people_save_them_open_like_clean_ones():
     clean = noise(40, 20).convert("L").convert("RGB")
     clean.paste("white", (0, 0, 10, 10))
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6
     see_through = clean.convert("RGBA")
     see_through.paste((0, 0, 0, 0), (0, 0, 10, 10))
     for data in [
-        file_bytes(clean.rotate(90, expand=True), exif=exif),
         file_bytes(see_through),
         file_bytes(Image.fromarray(np.asarray(clean.convert("L")).astype(np.uint16) * 257)),
         file_bytes(clean.convert("L"), "GIF"),

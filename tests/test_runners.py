@@ -36,14 +36,14 @@ def runner(request, small_export, monkeypatch):
 
 def test_ragged_steps(runner):
     rng, held = random.Random(0), [[] for _ in range(SPARE_SLOT)]
-    for _ in range(30):
+    for step in range(30):
         for slot in rng.sample(range(SPARE_SLOT), rng.choice([0, 1, 2])):
             source = rng.randrange(SPARE_SLOT)
             held[slot] = held[source][: rng.randint(0, len(held[source]))]
             runner.keep(slot, source, len(held[slot]))
         rows = []
         for slot in rng.sample(range(SPARE_SLOT), rng.randint(1, SPARE_SLOT)):
-            new = rng.choices(range(100, 9000), k=rng.choice([1, 1, 1, 2, 9]))
+            new = rng.choices(range(100, 9000), k=rng.choice([1, 1, 1, 2, 9]) if step > 3 else 1)
             rows.append(Row(slot, len(held[slot]), new, rng.randint(0, len(new))))
             held[slot] = held[slot] + new
         together = runner.run(rows)

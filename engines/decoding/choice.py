@@ -20,44 +20,44 @@ class Writing:
     opens_with_space: bool  # the space belongs to the chat format, not to the answer
 
 
+@dataclass(frozen=True)
+class Opening:
+    """Where all choices of a request start."""
+
+    prompt: TokenisedPrompt
+    prompt_tokens: int  # before healing
+    grammar: Grammar | None = None
+    lead: str = ""  # what the grammar writes before the answer: healed text, and the chat format's space
+
+
 def start_choices(request: Request, prompt: TokenisedPrompt, writing: Writing) -> list["Choice"]:
     """Compiles the grammar, so keep it off the step loop."""
-    grammar, healed = None, ""
+    opening = Opening(prompt, len(prompt.tokens))
     if request.constraint:
         tokens, healed = heal(prompt.tokens, writing.vocabulary)
-        prompt = TokenisedPrompt(tokens, prompt.spans)
-        grammar = Grammar.compile(
-            request.constraint, healed + " " * writing.opens_with_space, writing.vocabulary
-        )
-    return [
-        Choice(request, index, prompt, writing, grammar and grammar.fork(), len(healed.encode()))
-        for index in range(request.num_choices)
-    ]
+        lead = healed + " " * writing.opens_with_space
+        grammar = Grammar.compile(request.constraint, lead, writing.vocabulary)
+        opening = Opening(TokenisedPrompt(tokens, prompt.spans), len(prompt.tokens), grammar, lead)
+    return [Choice(request, index, opening, writing) for index in range(request.num_choices)]
 
 
 class Choice:
-    def __init__(
-        self,
-        request: Request,
-        index: int,
-        prompt: TokenisedPrompt,
-        writing: Writing,
-        grammar: Grammar | None,
-        num_healed_bytes: int,
-    ) -> None:
+    def __init__(self, request: Request, index: int, opening: Opening, writing: Writing) -> None:
+        prompt, grammar = opening.prompt, opening.grammar
         self.sequence = Sequence(request.id, list(prompt.tokens), prompt.spans, request.cache_scope)
         self.finish_reason: FinishReason | None = None
         self._request = request
         self._index = index
         self._writing = writing
-        self._grammar = grammar
-        self._num_healed_bytes = num_healed_bytes
+        self._grammar = grammar and grammar.fork()
+        self._num_lead_bytes = len(opening.lead.encode())
         stopping, vocabulary = request.stopping, writing.vocabulary
         ignores_eos = stopping.ignore_eos and not grammar  # under a grammar, EOS is how an open end closes
         self._end_ids = stopping.token_ids | (frozenset() if ignores_eos else vocabulary.stop_ids)
         self._sampler = Sampler(request.sampling, index, prompt.tokens, vocabulary.unused_ids)
-        self._detokeniser = Detokeniser(stopping.strings, stopping.keep_string, writing.opens_with_space)
-        self._prompt_tokens = len(prompt.tokens)  # grows as healed text is written again
+        drop_space = writing.opens_with_space and not grammar  # or it is part of the lead
+        self._detokeniser = Detokeniser(stopping.strings, stopping.keep_string, drop_space)
+        self._prompt_tokens = opening.prompt_tokens
         self._completion_tokens = 0
         self._unreported: list[int] = []  # the end of the sequence, not yet sent
         self._text = ""
@@ -92,7 +92,11 @@ class Choice:
     def _append_forced(self) -> None:
         """Forced tokens ride along with the next step instead of costing one each."""
         if self._grammar:
-            self._append(self._grammar.take_forced(self._writing.context_length - len(self.sequence.tokens)))
+            room = self._writing.context_length - len(self.sequence.tokens)
+            if max_tokens := self._request.stopping.max_tokens:
+                spent = self._completion_tokens + len(self._unreported)
+                room = min(room, max_tokens - spent + self._num_lead_bytes)
+            self._append(self._grammar.take_forced(room))
 
     def _append(self, token_ids: list[int]) -> None:
         self.sequence.tokens += token_ids
@@ -110,12 +114,11 @@ class Choice:
     def _report(self, logits: Floats | None) -> None:
         token_id = self._unreported.pop(0)
         data = self._writing.vocabulary.bytes_of(token_id)
-        if self._num_healed_bytes >= len(data) > 0:
-            self._num_healed_bytes -= len(data)
-            self._prompt_tokens += 1
+        if self._num_lead_bytes >= len(data) > 0:  # the token is no part of the answer
+            self._num_lead_bytes -= len(data)
         else:
-            self._write(token_id, data[self._num_healed_bytes :], logits)
-            self._num_healed_bytes = 0
+            self._write(token_id, data[self._num_lead_bytes :], logits)
+            self._num_lead_bytes = 0
         self.finish_reason = self._reason_to_finish(token_id)
 
     def _write(self, token_id: int, data: bytes, logits: Floats | None) -> None:

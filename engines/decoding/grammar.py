@@ -17,6 +17,7 @@ from sightserve.engines.vocabulary import GRAMMAR_MARK, Vocabulary
 # Fixed spacing cannot run on for ever, and lets the grammar force about twice as many tokens.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 LIMITS = LLParserLimits(verbose_errors=False)
+MAX_SOURCE_LENGTH = 500_000
 HEALING_REACH = 4  # tokens
 
 
@@ -34,10 +35,10 @@ class Grammar:
         """A grammar for `lead` followed by what the constraint allows. May take a second."""
         try:
             grammars = _grammars(constraint)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise RequestError(f"The constraint is not valid: {error}", constraint.param) from error
         if lead:
-            start = {"lark_grammar": f"start: {json.dumps(lead, ensure_ascii=False)} @answer"}
+            start = {"lark_grammar": f"start: {json.dumps(lead)} @answer"}
             grammars = [start, grammars[0] | {"name": "answer"}]
         matcher = LLMatcher(
             vocabulary.for_grammars, json.dumps({"grammars": grammars}), log_level=0, limits=LIMITS
@@ -70,7 +71,9 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().replace(GRAMMAR_MARK, "").strip()[:500]
+            reason = (
+                self._matcher.get_error().replace(GRAMMAR_MARK, "").partition("<backtrace>")[0].strip()[:500]
+            )
             raise RequestError(f"The constraint cannot be enforced: {reason}", self._param)
 
 
@@ -98,6 +101,8 @@ def heal(tokens: list[Token], vocabulary: Vocabulary) -> tuple[list[Token], str]
 
 def _grammars(constraint: Constraint) -> list[dict[str, Any]]:
     source = constraint.source
+    if len(source) > MAX_SOURCE_LENGTH:
+        raise ValueError(f"it is longer than {MAX_SOURCE_LENGTH:,} characters.")
     match constraint.kind:
         case "json":
             schema = json.loads(source)
@@ -107,11 +112,12 @@ def _grammars(constraint: Constraint) -> list[dict[str, Any]]:
                 raise ValueError("'x-guidance' is not supported, as it could switch parts of the schema off.")
             return [{"json_schema": schema | {"x-guidance": JSON_LAYOUT}}]
         case "regex":
+            if (len(source) - len(source.rstrip("\\"))) % 2:
+                raise ValueError("the regex ends in a lone backslash.")  # which the converter would drop
             lark = f"start: /{llguidance.regex_to_lark(source, 'd')}/"
         case "choice":
-            lark = "start: " + " | ".join(
-                json.dumps(choice, ensure_ascii=False) for choice in json.loads(source)
-            )
+            # As one terminal: the parser limits how many rules may be open at once, the lexer does not.
+            lark = "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(source)))
         case "grammar":
             try:
                 lark = any_to_lark(source)

@@ -4,6 +4,7 @@ There are no phases, only tokens still to compute: a chunk of a prompt, one samp
 that a grammar forced are the same case.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,8 +60,7 @@ class Scheduler:
         self._admit()
         plan = Plan(self._slots.take_moves())
         budget = self._traits.limits.step_tokens
-        # Streams go before prompts, so that arrivals never crowd them out.
-        for sequence in sorted(self._slots.running, key=lambda sequence: sequence.is_in_prompt):
+        for sequence in sorted(self._slots.running, key=_turn):
             if budget <= 0:
                 break
             slot = self._slots.running[sequence]
@@ -132,3 +132,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self._slots.release(sequence)
         self._encoder_cache.unpin(sequence)
+
+
+def _turn(sequence: Sequence) -> float:
+    """Streams go first, those least behind before long forced runs. Prompts follow, oldest first."""
+    return math.inf if sequence.is_in_prompt else len(sequence.tokens) - sequence.num_computed

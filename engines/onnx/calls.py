@@ -69,14 +69,16 @@ class RaggedCaller(Caller):
         counts, ends = np.zeros(len(slots), np.int32), np.ones(len(slots), np.int32)
         for row in rows:
             counts[row.slot - slots.start], ends[row.slot - slots.start] = len(row.token_ids), row.end
-        is_token = np.arange(counts.max()) < counts[:, None]  # [slots, longest]
+        # Attention has another kernel for rectangles one token wide. Its last bits differ, and int8 magnifies
+        # that, so an answer would depend on what its batch mates are doing.
+        is_token = np.arange(max(counts.max(), 2)) < counts[:, None]  # [slots, longest]
         pad_index = np.zeros(is_token.shape, np.int64)
         pad_index[is_token] = np.arange(len(batch.token_ids))
         return batch, {
-            names.input_ids: batch.token_ids[None] if is_token.shape[1] > 1 else batch.token_ids[:, None],
+            names.input_ids: batch.token_ids[None] if counts.max() > 1 else batch.token_ids[:, None],
             names.position_ids: batch.rope_rows[pad_index],
             names.seqlens_k: ends - 1,
-            names.total_sequence_length: np.array(ends.max()),
+            names.total_sequence_length: np.array(max(ends.max(), is_token.shape[1])),
             QUERY_LENGTHS: counts,
             PAD_INDEX: pad_index,
             UNPAD_INDEX: np.flatnonzero(is_token),

@@ -66,6 +66,7 @@ class Pipeline:
                 raise refusal(
                     "model.decoder.inputs.position_ids", "positions on three axes are not supported"
                 )
+            self._check_sizes(stage)
 
     def run(self, call: Call, kv: BoundKV) -> Floats:
         """The logits that the call's rows want, as [wanted, vocabulary]."""
@@ -93,6 +94,20 @@ class Pipeline:
         if call.is_prompt and not self.gives_all_logits:
             wanted = np.zeros_like(wanted)
         return logits[wanted].astype(np.float32, copy=False)
+
+    def _check_sizes(self, stage: Stage) -> None:
+        """The KV cache is bound by raw address, and grammar masks are cut to the logits' width."""
+        model, decoder = self._model, self._model.decoder
+        logits = [v for v in stage.session.runtime.get_outputs() if v.name == decoder.outputs.logits]
+        pasts = [stage.session.inputs[past] for past, _ in stage.kv.values()]
+        for values, axis, key, size in [
+            (logits, -1, "vocab_size", model.vocab_size),
+            (pasts, 1, "decoder.num_key_value_heads", decoder.num_key_value_heads),
+            (pasts, 3, "decoder.head_size", decoder.head_size),
+        ]:
+            for value in values:
+                if value.shape and isinstance(value.shape[axis], int) and value.shape[axis] != size:
+                    raise refusal(f"model.{key}", f"it is {size}, but '{value.name}' has {value.shape[axis]}")
 
     def _is_plain_head(self, stage: Stage, call: Call, tensors: dict[str, Array]) -> bool:
         """With no cache and no mask, it treats each position alone, so it can be given just those wanted."""

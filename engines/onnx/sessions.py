@@ -107,7 +107,9 @@ def _options(settings: dict[str, Any], key: str) -> ort.SessionOptions:
     options.enable_mem_pattern = False  # a pattern is kept for each shape, and steps vary in shape
     # Each session has its own threads, which would otherwise spin on while the next stage needs the cores.
     entries = {"session.force_spinning_stop": "1"}
-    for name, value in (settings.pop("config_entries", {}) | settings).items():
+    if isinstance(settings.get("config_entries"), dict):
+        settings = settings.pop("config_entries") | settings
+    for name, value in settings.items():
         if name.startswith(_UNSAFE) and value:
             raise refusal(f"{key}.{name}", "a model folder may not load native code or name other files")
         try:

@@ -25,6 +25,27 @@ class Wire(BaseModel):
         )
 
 
+class WithoutMedia(Wire):
+    """Unknown keys are ignored, but not those under which other APIs carry media."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, data: Any) -> Any:
+        for key in (
+            "image",
+            "images",
+            "image_url",
+            "input_audio",
+            "video_url",
+            "file",
+            "files",
+            "attachments",
+        ):
+            if isinstance(data, dict) and data.get(key):
+                raise ValueError(f"'{key}' is not read here. Send each picture as a part of type 'image_url'")
+        return data
+
+
 def _string_as(wrap: Any) -> BeforeValidator:
     """Lets a bare string stand for a longer form, without the two errors that a union would report."""
     return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
@@ -38,7 +59,7 @@ class Location(Wire):
 Url = Annotated[Location, _string_as(lambda url: {"url": url})]
 
 
-class TextPart(Wire):
+class TextPart(WithoutMedia):
     type: Literal["text"]
     text: str
 
@@ -77,7 +98,7 @@ Part = Annotated[
 ]
 
 
-class ChatMessage(Wire):
+class ChatMessage(WithoutMedia):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[Part], _string_as(lambda text: [{"type": "text", "text": text}])] | None = None
     refusal: str | None = None
@@ -117,7 +138,7 @@ class StreamOptions(Wire):
     include_usage: bool = False
 
 
-class ChatRequest(Wire):
+class ChatRequest(WithoutMedia):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
