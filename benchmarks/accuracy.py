@@ -29,6 +29,14 @@ QUESTIONS = [
     "Write a short letter asking a landlord to fix the heating.",
     "Write a Python function that reverses the words of a sentence.",
     "What should I pack for three days of hiking?",
+    "Who were the Vikings, and where did they sail?",
+    "Give me a recipe for pancakes.",
+    "What is 17 times 23? Show the steps.",
+    "List five animals and describe each one.",
+    "Compare cats and dogs as pets.",
+    "How does a vaccine work?",
+    "Tell a story about a lighthouse keeper.",
+    "Write an SQL query that finds the ten best customers.",
 ]
 
 

@@ -86,6 +86,14 @@ def test_streamed_and_whole_replies_agree(server):
     assert (content(cut), cut.choices[0].finish_reason) == (content(whole).partition(stop)[0], "stop")
 
 
+@pytest.mark.parametrize("extra", [None, {"guided_regex": "Once [a-z ]{60}"}])
+def test_the_same_seed_gives_the_same_answer_from_the_cache(server, extra):
+    options = {"seed": 3, "temperature": 1, "max_tokens": 30, "logprobs": True}
+    fresh, cached = (server.ask("Tell a tale of a fox and a ferry.", extra, **options) for _ in range(2))
+    assert cached.choices == fresh.choices
+    assert cached.usage.prompt_tokens_details.cached_tokens == cached.usage.prompt_tokens
+
+
 def test_logprobs_are_the_models_own(server):
     plain = server.ask("Hi", max_tokens=1, logprobs=True, top_logprobs=3, extra={"cache_prompt": False})
     bent = server.ask(
@@ -110,7 +118,7 @@ def test_usage_and_the_caches(server):
     assert (details.image_tokens, details.text_tokens) == (64, first.prompt_tokens - 64)
     assert (first.completion_tokens, first.total_tokens) == (24, first.prompt_tokens + 24)
     assert details.cached_tokens < 8
-    assert server.ask(parts).usage.prompt_tokens_details.cached_tokens == first.prompt_tokens - 1
+    assert server.ask(parts).usage.prompt_tokens_details.cached_tokens == first.prompt_tokens
     assert server.ask(parts, {"cache_salt": "mine"}).usage.prompt_tokens_details.cached_tokens == 0
 
 

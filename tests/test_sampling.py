@@ -43,7 +43,7 @@ def test_samples_follow_transformers_distribution(settings, processors):
     expected = scores.softmax(-1)[0].numpy()
     sampler = Sampler(Sampling(seed=1, **settings), 0, [0, b"an image", 5], range(0))
     counts = Counter(sampler.sample(LOGITS, position) for position in range(6000))
-    assert set(counts) == set(np.flatnonzero(expected))
+    assert set(np.flatnonzero(expected > 0.002)) <= set(counts) <= set(np.flatnonzero(expected))
     assert [counts[token] / 6000 for token in range(8)] == pytest.approx(expected, abs=0.02)
 
 

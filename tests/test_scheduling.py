@@ -65,7 +65,8 @@ def test_the_prefix_cache_knows_which_image_it_holds(vocabulary):
         return bench.answer(prompt_of(*items), **greedy(1, **fields)).finished.cached_tokens
 
     assert cached(7, 8, (1,), 9, 9) == 0
-    assert cached(7, 8, (1,), 9, 9) == 7
+    assert cached(7, 8, (1,), 9, 9) == 8
+    assert cached(7, 8, (1,), 9) == 6
     assert cached(7, 8, (2,), 9, 9) == 2
     assert cached(7, 8, (1,), 9, 5) == 7
     assert cached(7, 8, (1,), 9, 9, cache_scope="other") == 0
@@ -82,7 +83,7 @@ def test_a_tile_is_encoded_once_in_each_scope(vocabulary):
 def test_choices_share_their_prompt(vocabulary):
     bench = Bench(vocabulary)
     bench.answer(prompt_of((1,), (2,), *range(100, 150)), **greedy(1, num_choices=5))
-    assert [[len(row.token_ids) for row in rows] for rows in bench.runner.steps] == [[58], [1, 1, 1, 1]]
+    assert [[len(row.token_ids) for row in rows] for rows in bench.runner.steps] == [[58]]
 
 
 def test_a_stream_gets_a_token_in_every_step_while_a_picture_comes_in(vocabulary):

@@ -79,8 +79,7 @@ def test_batched_then_cached(server, plain_replies):
         for reply, plain in zip(replies, 2 * plain_replies, strict=True):
             assert_same(reply, plain)
             assert (
-                not is_repeat
-                or reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
+                not is_repeat or reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens
             )
 
 

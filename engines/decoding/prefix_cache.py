@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.runner import Limits
-from sightserve.engines.tiles import Token
+from sightserve.engines.tiles import Floats, Token
+
+MAX_OUTCOME_ROWS = 16
 
 
 class Keep(NamedTuple):
@@ -16,6 +18,14 @@ class Keep(NamedTuple):
     length: int
 
 
+class Outcome(NamedTuple):
+    """The logits that a slot's prompt led to. A repeat of the prompt gets these very numbers: computing its
+    last token again, alone, would round differently, and the same seed could give another answer."""
+
+    wanted: range  # positions
+    logits: Floats
+
+
 @dataclass(eq=False)
 class Slot:
     index: int
@@ -23,10 +33,13 @@ class Slot:
     length: int = 0
     cache_scope: str = ""
     long_rope: bool = False
+    outcome: Outcome | None = None
 
-    def shared_length(self, tokens: list[Token], limit: int) -> int:
-        limit = min(limit, self.length)
-        return next((i for i in range(limit) if self.tokens[i] != tokens[i]), limit)
+    def reusable_length(self, sequence: Sequence) -> int:
+        limit = min(len(sequence.tokens), self.length)
+        shared = next((i for i in range(limit) if self.tokens[i] != sequence.tokens[i]), limit)
+        is_repeat = shared == len(sequence.tokens) and self.outcome and self.outcome.wanted == sequence.wanted
+        return shared if is_repeat else min(shared, sequence.first_wanted)
 
 
 class PrefixCache:
@@ -64,6 +77,13 @@ class PrefixCache:
         self._moves.append(Keep(slot.index, (source or slot).index, length))
         slot.tokens, slot.cache_scope, slot.long_rope = sequence.tokens, sequence.cache_scope, long_rope
         slot.length = sequence.num_computed = length
+        slot.outcome = source.outcome if source and length == len(sequence.tokens) else None
+
+    def record(self, sequence: Sequence, end: int, logits: Floats) -> None:
+        slot = self.running[sequence]
+        slot.length = sequence.num_computed = end
+        if not slot.outcome and len(logits) == len(sequence.wanted) <= MAX_OUTCOME_ROWS:
+            slot.outcome = Outcome(sequence.wanted, logits.copy())
 
     def release(self, sequence: Sequence) -> None:
         self._idle.append(self.running.pop(sequence))
@@ -75,7 +95,7 @@ class PrefixCache:
         for slot in self._idle:
             if excess > 0 and slot.length:
                 excess -= slot.length
-                slot.tokens, slot.length = [], 0
+                slot.tokens, slot.length, slot.outcome = [], 0, None
                 self._moves.append(Keep(slot.index, slot.index, 0))
 
     def take_moves(self) -> list[Keep]:
@@ -87,7 +107,7 @@ class PrefixCache:
         best, longest = None, 0
         for slot in [*self._idle, *self.running.values()] if self._can_reuse else []:
             if (slot.cache_scope, slot.long_rope) == (sequence.cache_scope, long_rope):
-                length = slot.shared_length(sequence.tokens, sequence.first_wanted)
+                length = slot.reusable_length(sequence)
                 if length > longest:
                     best, longest = slot, length
         return best, longest

@@ -1,6 +1,5 @@
 """Logits to a token, and to logprobs."""
 
-import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Iterable
@@ -17,7 +16,7 @@ from sightserve.engines.vocabulary import Vocabulary
 class Sampler:
     def __init__(self, settings: Sampling, choice: int, prompt: list[Token], unused_ids: range) -> None:
         self._settings = settings
-        self._stream = f"{secrets.randbits(64) if settings.seed is None else settings.seed}:{choice}"
+        self._stream = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64, choice
         self._unused = slice(unused_ids.start, unused_ids.stop)
         self._counts = Counter[int]()  # of the answer's tokens
         penalised = prompt if settings.repetition_penalty != 1 else []
@@ -49,8 +48,9 @@ class Sampler:
         if self._settings.temperature < 1e-5:
             return best
         weights = self._truncated(np.exp((scores - scores[best]) / np.float32(self._settings.temperature)))
-        totals = weights.cumsum(dtype=np.float64)
-        return int(totals.searchsorted(self._uniform(position) * totals[-1], side="right"))
+        # A race with a random time for each token. Unlike one draw on the cumulative weights, its winner
+        # rarely changes when the logits' last bits do.
+        return int((weights / self._race_times(position, len(weights))).argmax())
 
     def _adjusted(self, logits: Floats) -> Floats:
         settings, scores = self._settings, logits.copy()
@@ -80,10 +80,10 @@ class Sampler:
             weights *= weights >= floor
         return weights
 
-    def _uniform(self, position: int) -> float:
-        """Depends on seed, choice and position alone, so forced tokens and batch mates cannot shift it."""
-        digest = hashlib.blake2b(f"{self._stream}:{position}".encode(), digest_size=8).digest()
-        return (int.from_bytes(digest) >> 11) / 2**53
+    def _race_times(self, position: int, count: int) -> Floats:
+        """Depend on seed, choice and position alone, so forced tokens and batch mates cannot shift them."""
+        generator = np.random.default_rng([*self._stream, position])
+        return generator.standard_exponential(count, np.float32) + np.float32(1e-30)
 
 
 def logprobs_of(logits: Floats, token_id: int, num_best: int, vocabulary: Vocabulary) -> TokenLogprobs:

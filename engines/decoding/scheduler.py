@@ -13,7 +13,7 @@ from sightserve.engines.decoding.encoder_cache import EncoderCache, TileKey
 from sightserve.engines.decoding.prefix_cache import Keep, PrefixCache
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.runner import Traits
-from sightserve.engines.tiles import Tile
+from sightserve.engines.tiles import Floats, Tile
 
 
 class Chunk(NamedTuple):
@@ -32,6 +32,7 @@ class Plan:
     moves: list[Keep] = field(default_factory=list)
     tiles: dict[TileKey, Tile] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
+    repeats: dict[Sequence, Floats] = field(default_factory=dict)  # whose logits are known already
     encoding_for: list[Sequence] = field(default_factory=list)
 
 
@@ -65,6 +66,9 @@ class Scheduler:
                 break
             slot = self._slots.running[sequence]
             end = len(sequence.tokens)
+            if sequence.num_computed == end and slot.outcome:
+                plan.repeats[sequence] = slot.outcome.logits
+                continue
             if self._traits.can_chunk:
                 end = min(end, sequence.num_computed + budget)
             if not self._traits.gives_all_logits:
@@ -77,8 +81,8 @@ class Scheduler:
                 budget -= end - sequence.num_computed
         return plan
 
-    def record(self, chunk: Chunk) -> None:
-        chunk.sequence.num_computed = self._slots.running[chunk.sequence].length = chunk.end
+    def record(self, chunk: Chunk, logits: Floats) -> None:
+        self._slots.record(chunk.sequence, chunk.end, logits)
         self._encoder_cache.unpin(chunk.sequence, before=chunk.end)
 
     def _needs_long_rope(self, sequence: Sequence) -> bool:
@@ -106,8 +110,7 @@ class Scheduler:
 
     def _can_soon_copy_prompt(self, sequence: Sequence) -> bool:
         return self._traits.can_reuse_prefix and any(
-            other.request_id == sequence.request_id and other.num_computed < other.prompt_length - 1
-            for other in self._slots.running
+            other.request_id == sequence.request_id and other.is_in_prompt for other in self._slots.running
         )
 
     def _prepare_images(self, sequence: Sequence, end: int, plan: Plan) -> int:

@@ -25,6 +25,10 @@ class Sequence:
     def is_in_prompt(self) -> bool:
         return self.num_computed < self.prompt_length
 
+    @property
+    def wanted(self) -> range:
+        return range(self.first_wanted, len(self.tokens))
+
     def spans_before(self, end: int) -> list[Span]:
         """The spans that computing up to `end` would touch."""
         if not self.is_in_prompt:

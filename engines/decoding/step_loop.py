@@ -10,6 +10,7 @@ from sightserve.engines.decoding.scheduler import Chunk, Plan, Scheduler
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.errors import EngineError, RequestError
 from sightserve.engines.runner import Row, Runner
+from sightserve.engines.tiles import Floats
 
 Addressed = tuple[str, Event]  # with its request's id
 
@@ -61,21 +62,22 @@ class StepLoop:
         except Exception as error:
             return self._fail([chunk.sequence for chunk in plan.chunks], error)
 
-        events: list[Addressed] = []
         for chunk in plan.chunks:
-            sequence, rows = chunk.sequence, logits[chunk.slot]
-            if not (choice := self._choices.get(sequence)):
-                continue  # another choice of its request has just failed
-            self._scheduler.record(chunk)
-            try:
-                if len(rows):
-                    events += [(sequence.request_id, event) for event in choice.advance(rows)]
-            except Exception as error:
-                events += self._fail([sequence], error)
-            else:
-                if choice.finish_reason:
-                    self._drop(sequence)
-        return events
+            self._scheduler.record(chunk, logits[chunk.slot])
+        ready = plan.repeats | {chunk.sequence: logits[chunk.slot] for chunk in plan.chunks}
+        return [event for sequence, rows in ready.items() for event in self._advance(sequence, rows)]
+
+    def _advance(self, sequence: Sequence, logits: Floats) -> list[Addressed]:
+        choice = self._choices.get(sequence)  # gone if another choice of its request has just failed
+        if not (choice and len(logits)):
+            return []
+        try:
+            events = choice.advance(logits)
+        except Exception as error:
+            return self._fail([sequence], error)
+        if choice.finish_reason:
+            self._drop(sequence)
+        return [(sequence.request_id, event) for event in events]
 
     def _encode(self, plan: Plan) -> None:
         if plan.tiles:

@@ -66,20 +66,22 @@ class RaggedCaller(Caller):
 
     def _feeds(self, rows: list[Row], slots: range) -> tuple[FlatBatch, dict[str, Array]]:
         batch, names = FlatBatch.of(rows, self._short_rope_limit), self._names
-        counts, ends = np.zeros(len(slots), np.int32), np.ones(len(slots), np.int32)
+        counts, starts = np.zeros((2, len(slots)), np.int32)
         for row in rows:
-            counts[row.slot - slots.start], ends[row.slot - slots.start] = len(row.token_ids), row.end
-        # Attention has another kernel for rectangles one token wide. Its last bits differ, and int8 magnifies
-        # that, so an answer would depend on what its batch mates are doing.
-        is_token = np.arange(max(counts.max(), 2)) < counts[:, None]  # [slots, longest]
+            counts[row.slot - slots.start], starts[row.slot - slots.start] = len(row.token_ids), row.start
+        # Attention has another kernel for lone tokens. Its last bits differ and int8 magnifies that, so an
+        # answer would depend on batch mates and cache hits. A dummy after each lone token avoids that kernel.
+        lengths = counts + (counts == 1)
+        ends = np.maximum(starts + lengths, 1)
+        is_token = np.arange(lengths.max()) < counts[:, None]  # [slots, longest]
         pad_index = np.zeros(is_token.shape, np.int64)
         pad_index[is_token] = np.arange(len(batch.token_ids))
         return batch, {
             names.input_ids: batch.token_ids[None] if counts.max() > 1 else batch.token_ids[:, None],
             names.position_ids: batch.rope_rows[pad_index],
             names.seqlens_k: ends - 1,
-            names.total_sequence_length: np.array(max(ends.max(), is_token.shape[1])),
-            QUERY_LENGTHS: counts,
+            names.total_sequence_length: np.array(ends.max()),
+            QUERY_LENGTHS: lengths,
             PAD_INDEX: pad_index,
             UNPAD_INDEX: np.flatnonzero(is_token),
         }

@@ -13,7 +13,7 @@ class RaggedTransformer(nn.Module):
     def __init__(self, transformer: Transformer, spec: DecoderSpec) -> None:
         super().__init__()
         self.transformer = transformer
-        self.cos, self.sin = map(nn.Buffer, spec.rope_tables(spec.context_length))
+        self.cos, self.sin = map(nn.Buffer, spec.rope_tables(spec.context_length + 1))  # 1 for a dummy
         self.width = spec.num_heads * spec.head_size
         self.attributes: dict[str, Any] = {
             "num_heads": spec.num_heads,
