@@ -11,6 +11,8 @@ from typing import IO, Any
 _LENGTH_BYTES = 8
 
 _CHILD_ENVIRONMENT = {
+    # glibc unmaps the heaps of any further arena as they empty, whatever `allocator` asks of it.
+    "MALLOC_ARENA_MAX": "1",
     # Pools that would only compete with the runner's.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -1,5 +1,6 @@
 """The tuned CPU path: oneDNN with weights packed ahead of time."""
 
+import itertools
 from typing import cast
 
 import torch
@@ -46,17 +47,16 @@ class CpuKernels(Kernels):
         """Head by head, so that the scores stay in cache. In bf16 that halves the fused kernel's time."""
         if self.dtype == torch.float32:
             return super().attend_to_all(qkv, num_heads)
-        q, k, v = qkv.unflatten(-1, (3, num_heads, -1)).permute(
-            2, 0, 3, 1, 4
-        )  # [tiles, heads, patches, head]
-        q, k, v = (part.flatten(0, 1).contiguous() for part in (q * q.shape[-1] ** -0.5, k, v))
-        scores = q.new_empty(q.shape[1], q.shape[1])
-        mixed = torch.empty_like(q)
-        for head in range(len(q)):
-            torch.mm(q[head], k[head].T, out=scores)
+        tiles, patches, _ = qkv.shape
+        parts = qkv.view(tiles, patches, 3, num_heads, -1)
+        scale = parts.shape[-1] ** -0.5
+        scores, mixed = qkv.new_empty(patches, patches), qkv.new_empty(tiles, patches, *parts.shape[3:])
+        for tile, head in itertools.product(range(tiles), range(num_heads)):
+            q, k, v = parts[tile, :, :, head].unbind(1)  # each [patches, head], read where it lies
+            torch.addmm(scores, q, k.T, beta=0, alpha=scale, out=scores)
             torch.softmax(scores, -1, out=scores)
-            torch.mm(scores, v[head], out=mixed[head])
-        return mixed.view(len(qkv), num_heads, *q.shape[1:]).transpose(1, 2).flatten(2)
+            torch.mm(scores, v, out=mixed[tile, :, head])
+        return mixed.flatten(2)
 
 
 def kernels_for(dtype: torch.dtype, device: torch.device) -> Kernels:
