@@ -28,7 +28,7 @@ class Intake:
                         f"Token {token_id} is outside the vocabulary of {vocabulary.size}.", param
                     )
 
-        prompt = self._family.tokenise(request.prompt, vocabulary, self._by_tile, limit)
+        prompt = self._family.tokenise(request.prompt, vocabulary, self._by_tile, limit, request.cache_scope)
         total, in_images = len(prompt.tokens), prompt.num_image_tokens
         if not total:
             raise RequestError("The messages make an empty prompt.", "messages")

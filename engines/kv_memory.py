@@ -28,6 +28,7 @@ class KVShape:
     num_heads: int
     head_size: int
     item_size: int
+    page_tokens: int = 1  # this many neighbouring positions are interleaved, and can only be kept together
 
     @property
     def token_bytes(self) -> int:
@@ -60,7 +61,8 @@ def plan_limits(
 
 class HostKV:
     def __init__(self, kv: KVShape, num_slots: int, capacity: int, dtype: DTypeLike) -> None:
-        shape = (num_slots, kv.num_heads, capacity, kv.head_size)
+        self._page_tokens = kv.page_tokens
+        shape = (num_slots, kv.num_heads, capacity + -capacity % kv.page_tokens, kv.head_size)
         size = math.prod(shape) * kv.item_size
         self._maps = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(2 * kv.num_layers)]
         if hasattr(mmap, "MADV_NOHUGEPAGE"):
@@ -70,6 +72,7 @@ class HostKV:
         self.tensors: list[NDArray[Any]] = [np.frombuffer(m, dtype).reshape(shape) for m in self._maps]
 
     def keep(self, slot: int, source: int, length: int) -> None:
+        length += -length % self._page_tokens
         for memory, tensor in zip(self._maps, self.tensors, strict=True):
             slot_bytes, head_bytes, token_bytes, _ = tensor.strides
             if source != slot or not length:

@@ -1,8 +1,8 @@
 """Choosing an engine, and getting a model ready on it."""
 
-import importlib.util
 import logging
 import time
+from pathlib import Path
 
 from PIL import Image
 
@@ -11,8 +11,9 @@ from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
 from sightserve.engines.families.base import Family
 from sightserve.engines.model_files import is_onnx_folder, locate
-from sightserve.engines.onnx.exports import cached_export, export_precision
 from sightserve.engines.options import EngineOptions
+from sightserve.engines.preparation.choosing import prepare
+from sightserve.engines.preparation.paths import require_onnx_runtime
 from sightserve.engines.runner import Row, Runner
 from sightserve.engines.tiles import Span
 
@@ -22,28 +23,12 @@ log = logging.getLogger(__name__)
 def load_model(options: EngineOptions) -> tuple[Family, Runner]:
     started = time.monotonic()
     folder = locate(options.model, options.data_dir)
-    needs_onnx = is_onnx_folder(folder) or options.precision in ("int8", "int4")
-    runner: Runner
-    # Each runner is imported only when chosen, so that serving ONNX never loads torch.
-    if options.engine == "onnx" or (options.engine == "auto" and needs_onnx):
-        if not importlib.util.find_spec("onnxruntime"):
-            raise StartupError(
-                "The ONNX engine needs ONNX Runtime. Install sightserve[cpu] or sightserve[gpu]."
-            )
-        from sightserve.engines.onnx.runner import OnnxRunner, runs_on_cuda
-
-        if not is_onnx_folder(folder):
-            precision = export_precision(options.precision, on_host=not runs_on_cuda(options))
-            folder = cached_export(folder, precision, options.data_dir)
-        runner = OnnxRunner(folder, options)
-        family = family_of(folder)
-    elif is_onnx_folder(folder):
+    prepared = None
+    if not is_onnx_folder(folder):
+        prepared, options = prepare(folder, options)
+    elif options.engine == "torch":
         raise StartupError(f"{folder} holds an ONNX model, which --engine torch cannot run.")
-    else:
-        from sightserve.engines.torch.runner import TorchRunner
-
-        family = family_of(folder)
-        runner = TorchRunner(family, options)
+    runner, family = open_runner(folder, prepared, options), family_of(folder)
     reuse_large_buffers()
     try:
         _warm_up(family, runner)
@@ -57,6 +42,18 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
         traits.limits.context_length,
     )
     return family, runner
+
+
+def open_runner(folder: Path, prepared: Path | None, options: EngineOptions) -> Runner:
+    """Each runner is imported only when chosen, so that serving ONNX never loads torch."""
+    if options.engine == "torch":
+        from sightserve.engines.torch.runner import TorchRunner
+
+        return TorchRunner(family_of(folder), options, prepared)
+    require_onnx_runtime()
+    from sightserve.engines.onnx.runner import OnnxRunner
+
+    return OnnxRunner(prepared or folder, options)
 
 
 def _warm_up(family: Family, runner: Runner) -> None:

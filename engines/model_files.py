@@ -2,12 +2,25 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from sightserve.engines.errors import StartupError
 
 GENAI_CONFIG = "genai_config.json"
+SETTINGS_FILES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +52,25 @@ def weight_files(folder: Path) -> list[Path]:
         if not file.is_file():
             raise StartupError(f"{file} is missing. Weights are read from safetensors files only.")
     return files
+
+
+@contextmanager
+def open_weights(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework) as file:
+            yield file
+    except SafetensorError as error:
+        raise StartupError(f"{path} is damaged or cut short: {error}.") from error
+
+
+def stored_precision(folder: Path) -> str | None:
+    """The type of a checkpoint's matrices, if they all have the same, spelt as `--precision` does."""
+    kinds = set()
+    for path in weight_files(folder):
+        with open_weights(path, "numpy") as file:
+            tensors = map(file.get_slice, file.keys())
+            kinds |= {tensor.get_dtype() for tensor in tensors if len(tensor.get_shape()) > 1}
+    return {"BF16": "bf16", "F32": "fp32"}.get(kinds.pop()) if len(kinds) == 1 else None
 
 
 def locate(model: str, data_dir: Path) -> Path:

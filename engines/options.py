@@ -13,13 +13,11 @@ class EngineOptions(BaseModel):
 
     model: str = Field("smolvlm", min_length=1, description="a preset, a Hugging Face id or a folder")
     engine: Literal["auto", "torch", "onnx"] = Field(
-        "auto", description="auto: onnx for an ONNX folder, int8 or int4; otherwise torch"
+        "auto", description="auto: the faster one on this processor"
     )
-    precision: Precision = Field("auto", description="auto: the engine's tuned path for this processor")
+    precision: Precision = Field("auto", description="auto: the fastest that passes a check against fp32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is one")
-    data_dir: Path = Field(
-        Path("~/.sightserve"), description="where exported and downloaded ONNX models are kept"
-    )
+    data_dir: Path = Field(Path("~/.sightserve"), description="where prepared and downloaded models are kept")
     context_length: PositiveInt | None = Field(
         None, description="most tokens in a prompt plus its answer; by default what model and KV cache allow"
     )

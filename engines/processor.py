@@ -1,14 +1,22 @@
-"""Which narrow number formats this machine's CPU multiplies natively."""
+"""What this machine computes natively."""
 
 import functools
 import platform
+import re
+import zlib
 from pathlib import Path
 
 
 @functools.cache
 def _flags() -> frozenset[str]:
     description = Path("/proc/cpuinfo")
-    return frozenset(description.read_text().split()) if description.exists() else frozenset()
+    text = description.read_text() if description.exists() else ""
+    return frozenset(" ".join(re.findall(r"^(?:flags|Features)\s*:(.*)", text, re.MULTILINE)).split())
+
+
+def signature() -> str:
+    """Tells apart processors on which the same low precision might round differently."""
+    return f"{platform.machine()}-{zlib.crc32(' '.join(sorted(_flags())).encode()):08x}"
 
 
 def has_bf16() -> bool:
@@ -19,3 +27,12 @@ def has_int8() -> bool:
     """Without a dot-product instruction, x86 sums int8 products in 16 bits, where they saturate."""
     is_apple_silicon = platform.machine() == "arm64"
     return is_apple_silicon or bool(_flags() & {"avx512_vnni", "avx_vnni", "asimddp"})
+
+
+def has_wide_int8() -> bool:
+    """The instruction and the registers that the torch engine's int8 kernels are shaped for."""
+    return "avx512_vnni" in _flags()
+
+
+def has_nvidia_driver() -> bool:
+    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))  # the latter under WSL

@@ -7,6 +7,8 @@ import numpy as np
 
 from sightserve.engines.tiles import Floats, Indices, Tile
 
+CHEAP_TOKENS = 6
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -30,6 +32,7 @@ class Traits:
     can_reuse_prefix: bool = True
     gives_all_logits: bool = True  # or just those of a row's last token
     encodes_by_tile: bool = True
+    cheap_tokens: int = 0  # a step of this many takes little longer than a step of one, so drafts may fill it
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Row:
     """One sequence's share of a step."""
 
     slot: int
-    start: int  # tokens already in the slot
+    start: int  # tokens of the slot that stand; any after them, such as wrong drafts, are overwritten
     token_ids: list[int]
     num_logits: int  # wanted for this many of the last tokens
     media: list[tuple[int, Floats]] = field(default_factory=list)  # embeddings that replace ids, by offset

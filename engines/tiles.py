@@ -1,7 +1,7 @@
 """A prompt after tokenising: token ids, and spans whose embeddings come from encoded tiles."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,11 @@ Indices = NDArray[np.int64]
 # A token id or, at a position that an image fills, the digest of its span. Two prompts therefore
 # start with equal tokens only if they start with the same text and the same pixels.
 Token = int | bytes
+
+
+def ids_of(tokens: list[Token]) -> list[int]:
+    """Any id will do where an image's embeddings are going to be written."""
+    return [token if isinstance(token, int) else 0 for token in tokens]
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,9 @@ class Span:
         return self.start + len(self.rows)
 
 
+Layout = list[str | Span]  # the markup and the spans that stand for a picture in the prompt
+
+
 @dataclass
 class TokenisedPrompt:
     tokens: list[Token] = field(default_factory=list)
@@ -72,7 +80,6 @@ class TokenisedPrompt:
         return sum(len(span.rows) for span in self.spans)
 
     def add_span(self, span: Span) -> None:
-        span.start = len(self.tokens)
-        self.spans.append(span)
+        self.spans.append(replace(span, start=len(self.tokens)))
         digest = hashlib.sha256(b"".join(tile.key for tile in span.tiles) + span.rows.tobytes()).digest()
         self.tokens += [digest] * len(span.rows)

@@ -8,8 +8,8 @@ from typing import Literal, get_args, get_origin
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.model_files import locate
-from sightserve.engines.onnx.exports import export_in_child, export_precision
 from sightserve.engines.pipes import configure_logging
+from sightserve.engines.preparation.choosing import export
 from sightserve.server.serving import serve
 from sightserve.server.settings import ENVIRONMENT_PREFIX, Settings, gather_settings, presets
 
@@ -23,8 +23,7 @@ def main() -> None:
         if command == "serve":
             serve(settings)
         else:
-            precision = export_precision(settings.precision, on_host=settings.device != "cuda")
-            export_in_child(locate(settings.model, settings.data_dir), out_dir, precision)
+            export(locate(settings.model, settings.data_dir), out_dir, settings.engine_options())
             print(f"Serve it with: sightserve serve {out_dir}")
     except StartupError as error:
         sys.exit(f"sightserve: {error}")

@@ -1,84 +1,19 @@
-"""Messages to a prompt. The template sees only stand-ins; what users typed is put in after rendering."""
+"""Messages to a prompt."""
 
-import json
-import re
-import secrets
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from sightserve.engines.chat_template import ChatTemplate
 from sightserve.engines.contract import ModelInfo
-from sightserve.engines.errors import RequestError, StartupError
-from sightserve.engines.prompt import Media, Prompt, Text
+from sightserve.engines.prompt import Media, Prompt
 from sightserve.server.media import resolve
-from sightserve.server.messages import Message
+from sightserve.server.messages import MediaPart, Message
 
 
 class PromptWriter:
     def __init__(self, info: ModelInfo) -> None:
-        self._format = info.chat_format
+        self._template = ChatTemplate(info.chat_format)
         self._modalities = info.modalities
-        self._mark = secrets.token_hex(8)
-        self._stand_ins = re.compile(f"{self._mark}:([0-9]+):|{re.escape(self._format.image_marker)}")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False} | options
-        )
-        try:
-            self._template = sandbox.from_string(self._format.template, dict(self._format.variables))
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"The model's chat template cannot be read: {error}") from error
 
     def write(self, messages: list[Message]) -> Prompt:
-        texts: list[str] = []
-        media: list[Media] = []
-        masked = [
-            {"role": message.role, "content": self._mask(message, texts, media)} for message in messages
-        ]
-        try:
-            rendered = self._template.render(messages=masked, add_generation_prompt=True)
-        except jinja2.TemplateError as error:
-            _refuse(str(error))
+        return self._template.write([(m.role, [self._resolved(part) for part in m.parts]) for m in messages])
 
-        found = list(self._stand_ins.finditer(rendered))
-        if len({match[1] for match in found if match[1]}) != len(texts) or sum(
-            not m[1] for m in found
-        ) != len(media):
-            _refuse("it would leave a part of them out")
-        pieces: list[Text | Media] = []
-        position, images = 0, iter(media)
-        for match in found:
-            pieces.append(Text(rendered[position : match.start()]))
-            pieces.append(Text(texts[int(match[1])], typed=True) if match[1] else next(images))
-            position = match.end()
-        return Prompt.join([*pieces, Text(rendered[position:])])
-
-    def _mask(self, message: Message, texts: list[str], media: list[Media]) -> str | list[dict[str, Any]]:
-        parts: list[dict[str, Any]] = []
-        for part in message.parts or [""]:
-            if not isinstance(part, str):
-                media.append(resolve(part, self._modalities))
-                parts.append({"type": "image"})
-                continue
-            # The space around the text stays in sight, since templates may trim it.
-            if core := part.strip():
-                part = part.replace(core, f"{self._mark}:{len(texts)}:", 1)
-                texts.append(core)
-            parts.append({"type": "text", "text": part})
-        if self._format.takes_parts:
-            return parts
-        return "".join(
-            part.get("text", self._format.image_marker + self._format.after_image) for part in parts
-        )
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise RequestError(f"The model's chat template cannot take these messages: {reason}.", "messages")
+    def _resolved(self, part: str | MediaPart) -> str | Media:
+        return part if isinstance(part, str) else resolve(part, self._modalities)

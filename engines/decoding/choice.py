@@ -46,6 +46,7 @@ class Choice:
         prompt, grammar = opening.prompt, opening.grammar
         self.sequence = Sequence(request.id, list(prompt.tokens), prompt.spans, request.cache_scope)
         self.finish_reason: FinishReason | None = None
+        self.has_spoken = False
         self._request = request
         self._index = index
         self._writing = writing
@@ -65,19 +66,24 @@ class Choice:
         self._append_forced()
         self._ask_for_logits()
 
-    def advance(self, logits: Floats) -> list[Event]:
-        """Take the logits from `sequence.first_wanted` on, as [positions, vocabulary]."""
+    def advance(self, logits: Floats, draft: list[int]) -> int:
+        """Take the logits from `sequence.first_wanted` on, whose last rows follow the tokens of `draft`.
+
+        Returns how many of those tokens proved right.
+        """
+        tokens, draft_start, num_right = self.sequence.tokens, len(self.sequence.tokens), 0
         self._report_forced()
-        for row in logits:
-            if self.finish_reason:
+        for position, row in enumerate(logits, self.sequence.first_wanted):
+            if self.finish_reason or (position >= draft_start and tokens[position] != draft[num_right]):
                 break
+            num_right += position >= draft_start
             if not self._unreported:
                 self._append_sampled(row)
                 self._append_forced()
             self._report(row)
         self._report_forced()
         self._ask_for_logits()
-        return self._take_events()
+        return num_right
 
     def _append_sampled(self, logits: Floats) -> None:
         too_early = self._completion_tokens < self._request.stopping.min_tokens
@@ -141,12 +147,12 @@ class Choice:
         is_full = is_last and len(self.sequence.tokens) >= self._writing.context_length
         return "length" if is_full or self._completion_tokens == self._request.stopping.max_tokens else None
 
-    def _take_events(self) -> list[Event]:
+    def take_events(self) -> list[Event]:
         events: list[Event] = []
         text = self._text + (self._detokeniser.flush() if self.finish_reason else "")
         if text or self._logprobs:
             events.append(Delta(self._index, text, self._logprobs))
-            self._text, self._logprobs = "", []
+            self._text, self._logprobs, self.has_spoken = "", [], True
         if self.finish_reason:
             cached_tokens = min(self.sequence.num_cached or 0, self._prompt_tokens)
             events.append(Finished(self._index, self.finish_reason, self._completion_tokens, cached_tokens))

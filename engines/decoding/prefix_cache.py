@@ -85,6 +85,9 @@ class PrefixCache:
         if not slot.outcome and len(logits) == len(sequence.wanted) <= MAX_OUTCOME_ROWS:
             slot.outcome = Outcome(sequence.wanted, logits.copy())
 
+    def extend(self, sequence: Sequence, count: int) -> None:
+        self.running[sequence].length = sequence.num_computed = sequence.num_computed + count
+
     def release(self, sequence: Sequence) -> None:
         self._idle.append(self.running.pop(sequence))
         sequence.num_computed = 0

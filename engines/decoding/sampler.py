@@ -12,6 +12,8 @@ from sightserve.engines.errors import EngineError
 from sightserve.engines.tiles import Floats, Token
 from sightserve.engines.vocabulary import Vocabulary
 
+HEAT_SIZE = 256
+
 
 class Sampler:
     def __init__(self, settings: Sampling, choice: int, prompt: list[Token], unused_ids: range) -> None:
@@ -47,10 +49,14 @@ class Sampler:
             raise EngineError("The model gave no usable logits.")
         if self._settings.temperature < 1e-5:
             return best
-        weights = self._truncated(np.exp((scores - scores[best]) / np.float32(self._settings.temperature)))
-        # A race with a random time for each token. Unlike one draw on the cumulative weights, its winner
-        # rarely changes when the logits' last bits do.
-        return int((weights / self._race_times(position, len(weights))).argmax())
+        scores -= scores[best]
+        scores /= np.float32(self._settings.temperature)
+        weights = self._truncated(np.exp(scores, out=scores))
+        # Seed, choice and position alone decide the draws: forcing, drafts and batch mates cannot shift them.
+        generator = np.random.default_rng([*self._stream, position])
+        # First a heat, then a token in it: a few hundred draws instead of one for the whole vocabulary.
+        start = HEAT_SIZE * _race(np.add.reduceat(weights, np.arange(0, len(weights), HEAT_SIZE)), generator)
+        return start + _race(weights[start : start + HEAT_SIZE], generator)
 
     def _adjusted(self, logits: Floats) -> Floats:
         settings, scores = self._settings, logits.copy()
@@ -70,20 +76,34 @@ class Sampler:
         """Zero what top-k, top-p and min-p exclude. The best token weighs 1."""
         settings = self._settings
         floor = np.float32(settings.min_p)
-        if settings.top_k or settings.top_p < 1:
-            ranked = np.sort(weights)[::-1][: settings.top_k or None]
-            if settings.top_p < 1:
-                totals = ranked.cumsum(dtype=np.float64)
-                ranked = ranked[: totals.searchsorted(settings.top_p * totals[-1]) + 1]
-            floor = max(floor, ranked[-1])
+        if settings.top_k:
+            ranked = _highest(weights, settings.top_k)
+            mass = settings.top_p * float(ranked.sum()) if settings.top_p < 1 else np.inf
+            floor = max(floor, _nucleus_floor(ranked, mass))
+        elif settings.top_p < 1:
+            total = float(weights.sum())
+            # All lighter tokens together weigh less than what is cut off, so they need no sorting.
+            heavy = weights[weights >= min((1 - settings.top_p) * total / len(weights), 1)]
+            floor = max(floor, _nucleus_floor(np.sort(heavy)[::-1], settings.top_p * total))
         if floor:
             weights *= weights >= floor
         return weights
 
-    def _race_times(self, position: int, count: int) -> Floats:
-        """Depend on seed, choice and position alone, so forced tokens and batch mates cannot shift them."""
-        generator = np.random.default_rng([*self._stream, position])
-        return generator.standard_exponential(count, np.float32) + np.float32(1e-30)
+
+def _race(weights: Floats, generator: np.random.Generator) -> int:
+    """Each gets a random time. Unlike one draw on their running sum, the winner seldom hangs on last bits."""
+    return int((weights / (generator.standard_exponential(len(weights)) + 1e-30)).argmax())
+
+
+def _highest(values: Floats, count: int) -> Floats:
+    """In falling order."""
+    count = min(count, len(values))
+    return np.sort(np.partition(values, -count)[-count:])[::-1]
+
+
+def _nucleus_floor(ranked: Floats, mass: float) -> np.float32:
+    """The weight at which a running sum reaches `mass`."""
+    return np.float32(ranked[min(ranked.cumsum(dtype=np.float64).searchsorted(mass), len(ranked) - 1)])
 
 
 def logprobs_of(logits: Floats, token_id: int, num_best: int, vocabulary: Vocabulary) -> TokenLogprobs:
@@ -94,6 +114,6 @@ def logprobs_of(logits: Floats, token_id: int, num_best: int, vocabulary: Vocabu
     def entry(token_id: int) -> Logprob:
         return Logprob(vocabulary.bytes_of(token_id), float(logits[token_id]) - log_total)
 
-    best = np.flatnonzero(logits >= np.partition(logits, -num_best)[-num_best]).tolist() if num_best else []
+    best = np.flatnonzero(logits >= _highest(logits, num_best)[-1]).tolist() if num_best else []
     best.sort(key=lambda token_id: -logits[token_id])
     return TokenLogprobs(entry(token_id), [entry(other) for other in best[:num_best]])

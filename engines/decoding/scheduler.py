@@ -15,14 +15,17 @@ from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.runner import Traits
 from sightserve.engines.tiles import Floats, Tile
 
+SHARE_BESIDE_TILES = 1 / 8  # of a step's tokens: enough that a short question need not wait for a picture
+
 
 class Chunk(NamedTuple):
-    """Compute a sequence from where it stands up to `end`."""
+    """Compute a sequence from where it stands up to `end`, and then its draft."""
 
     sequence: Sequence
     end: int
     slot: int
     long_rope: bool
+    draft: list[int]
 
 
 @dataclass
@@ -77,13 +80,31 @@ class Scheduler:
                 end = min(end, self._traits.short_rope_limit)
             end = self._prepare_images(sequence, end, plan)
             if end > sequence.num_computed:
-                plan.chunks.append(Chunk(sequence, end, slot.index, slot.long_rope))
+                plan.chunks.append(Chunk(sequence, end, slot.index, slot.long_rope, []))
                 budget -= end - sequence.num_computed
+            if plan.tiles:
+                budget = min(budget, int(SHARE_BESIDE_TILES * self._traits.limits.step_tokens))
+        self._add_drafts(plan)
         return plan
 
     def record(self, chunk: Chunk, logits: Floats) -> None:
-        self._slots.record(chunk.sequence, chunk.end, logits)
+        self._slots.record(chunk.sequence, chunk.end, logits[: len(logits) - len(chunk.draft)])
         self._encoder_cache.unpin(chunk.sequence, before=chunk.end)
+
+    def confirm_draft(self, sequence: Sequence, num_right: int) -> None:
+        sequence.drafter.learn(num_right > 0)
+        self._slots.extend(sequence, num_right)
+
+    def _add_drafts(self, plan: Plan) -> None:
+        traits, limits = self._traits, self._traits.limits
+        spare = min(traits.cheap_tokens, limits.step_tokens)
+        spare = min(spare - sum(c.end - c.sequence.num_computed for c in plan.chunks), self._slots.unclaimed)
+        for sequence, end, _, long_rope, draft in plan.chunks if traits.gives_all_logits else []:
+            if spare > 0 and end == len(sequence.tokens) and not sequence.is_in_prompt:
+                rope_limit = None if long_rope else traits.short_rope_limit
+                room = min(limits.context_length, rope_limit or limits.context_length) - end
+                draft += sequence.drafter.guess()[: min(spare, room)]
+                spare -= len(draft)
 
     def _needs_long_rope(self, sequence: Sequence) -> bool:
         limit = self._traits.short_rope_limit
@@ -124,13 +145,15 @@ class Scheduler:
                 end = span.start
                 break
             missing |= self._encoder_cache.missing(sequence, span)
-        for key, tile in missing.items():
-            if key not in plan.tiles and len(plan.tiles) >= self._traits.limits.step_tiles:
-                # Wait for the whole chunk: each short one would read all the weights again.
-                return sequence.num_computed
-            plan.tiles[key] = tile
-            plan.encoding_for.append(sequence)
-        return end
+        if not missing:
+            return end
+        # Running streams wait for the whole step, so it holds tiles or a long prompt, never both.
+        if plan.tiles or not any(chunk.sequence.is_in_prompt for chunk in plan.chunks):
+            for key, tile in missing.items():
+                if key in plan.tiles or len(plan.tiles) < self._traits.limits.step_tiles:
+                    plan.tiles[key] = tile
+                    plan.encoding_for.append(sequence)
+        return sequence.num_computed  # wait for the whole chunk: each short one would read all weights again
 
     def _release(self, sequence: Sequence) -> None:
         self._slots.release(sequence)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from sightserve.engines.decoding.drafts import Drafter
 from sightserve.engines.tiles import Span, Token
 
 
@@ -16,10 +17,12 @@ class Sequence:
     prompt_length: int = field(init=False)
     # The first position whose logits are still wanted: the last token's, unless forced tokens owe logprobs.
     first_wanted: int = field(init=False)
+    drafter: Drafter = field(init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.first_wanted = len(self.tokens) - 1
+        self.drafter = Drafter(self.tokens)
 
     @property
     def is_in_prompt(self) -> bool:

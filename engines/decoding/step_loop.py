@@ -10,7 +10,7 @@ from sightserve.engines.decoding.scheduler import Chunk, Plan, Scheduler
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.errors import EngineError, RequestError
 from sightserve.engines.runner import Row, Runner
-from sightserve.engines.tiles import Floats
+from sightserve.engines.tiles import Floats, ids_of
 
 Addressed = tuple[str, Event]  # with its request's id
 
@@ -64,20 +64,31 @@ class StepLoop:
 
         for chunk in plan.chunks:
             self._scheduler.record(chunk, logits[chunk.slot])
-        ready = plan.repeats | {chunk.sequence: logits[chunk.slot] for chunk in plan.chunks}
-        return [event for sequence, rows in ready.items() for event in self._advance(sequence, rows)]
+        ready = [(sequence, rows, list[int]()) for sequence, rows in plan.repeats.items()]
+        ready += [(chunk.sequence, logits[chunk.slot], chunk.draft) for chunk in plan.chunks]
+        return [event for outcome in ready for event in self._advance(*outcome)]
 
-    def _advance(self, sequence: Sequence, logits: Floats) -> list[Addressed]:
+    def take_text(self) -> list[Addressed]:
+        """What has been written since the last call. `step` gives only the start and the end of an answer."""
+        return [
+            (s.request_id, event) for s, choice in self._choices.items() for event in choice.take_events()
+        ]
+
+    def _advance(self, sequence: Sequence, logits: Floats, draft: list[int]) -> list[Addressed]:
         choice = self._choices.get(sequence)  # gone if another choice of its request has just failed
         if not (choice and len(logits)):
             return []
         try:
-            events = choice.advance(logits)
+            num_right = choice.advance(logits, draft)
         except Exception as error:
             return self._fail([sequence], error)
+        if draft:
+            self._scheduler.confirm_draft(sequence, num_right)
         if choice.finish_reason:
             self._drop(sequence)
-        return [(sequence.request_id, event) for event in events]
+        elif choice.has_spoken:
+            return []
+        return [(sequence.request_id, event) for event in choice.take_events()]
 
     def _encode(self, plan: Plan) -> None:
         if plan.tiles:
@@ -88,13 +99,13 @@ class StepLoop:
 
     def _row(self, chunk: Chunk) -> Row:
         sequence, start, end = chunk.sequence, chunk.sequence.num_computed, chunk.end
-        token_ids = [token if isinstance(token, int) else 0 for token in sequence.tokens[start:end]]
+        token_ids = ids_of(sequence.tokens[start:end]) + chunk.draft
         media = []
         for span in sequence.spans_before(end):
             first = max(start, span.start)
             embeddings = self._encoder_cache.embeddings(sequence, span)
             media.append((first - start, embeddings[first - span.start : end - span.start]))
-        num_logits = max(end - max(start, sequence.first_wanted), 0)
+        num_logits = max(end - max(start, sequence.first_wanted), 0) + len(chunk.draft)
         return Row(chunk.slot, start, token_ids, num_logits, media, chunk.long_rope)
 
     def _fail(self, sequences: Iterable[Sequence], error: Exception) -> list[Addressed]:

@@ -1,5 +1,6 @@
 """The family of plain text models, which the others extend."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from PIL import Image
 from sightserve.engines.contract import ChatFormat
 from sightserve.engines.errors import RequestError, StartupError
 from sightserve.engines.model_files import GENAI_CONFIG, read_json
+from sightserve.engines.picture_cache import PictureCache
 from sightserve.engines.pictures import open_picture
-from sightserve.engines.prompt import Detail, Modality, Prompt, Text
-from sightserve.engines.tiles import Span, TokenisedPrompt
+from sightserve.engines.prompt import Detail, Media, Modality, Prompt, Text
+from sightserve.engines.tiles import Layout, TokenisedPrompt
 from sightserve.engines.vocabulary import Vocabulary
 
 
@@ -44,6 +46,7 @@ class Family:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder = folder
         self.config = config
+        self._pictures = PictureCache()
 
     def decoder_config(self) -> dict[str, Any]:
         return self.config
@@ -51,8 +54,7 @@ class Family:
     def tower(self) -> TowerSpec | None:
         return None
 
-    def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> list[str | Span]:
-        """The markup and the spans that stand for a picture in the prompt."""
+    def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> Layout:
         raise RequestError("This model takes no images.", "messages")
 
     def chat_format(self) -> ChatFormat:
@@ -82,7 +84,9 @@ class Family:
                 stops += ids if isinstance(ids, list) else [ids]
         return Vocabulary(self.folder, size, stops)
 
-    def tokenise(self, prompt: Prompt, vocabulary: Vocabulary, by_tile: bool, limit: int) -> TokenisedPrompt:
+    def tokenise(
+        self, prompt: Prompt, vocabulary: Vocabulary, by_tile: bool, limit: int, scope: str = ""
+    ) -> TokenisedPrompt:
         """Gives up soon after `limit` tokens, so that a heap of images is not prepared for nothing."""
         result, stretches, num_images = TokenisedPrompt(), [Text("")], 0
 
@@ -98,7 +102,8 @@ class Family:
             if len(result.tokens) > limit:
                 break
             num_images += 1
-            for item in self.lay_out(open_picture(piece.data, f"Image {num_images}"), piece.detail, by_tile):
+            make = functools.partial(self._open, piece, f"Image {num_images}", by_tile)
+            for item in self._pictures.layout((scope, by_tile), piece, make):
                 if isinstance(item, str):
                     stretches.append(Text(item))
                 else:
@@ -106,6 +111,9 @@ class Family:
                     result.add_span(item)
         end_text()
         return result
+
+    def _open(self, picture: Media, name: str, by_tile: bool) -> Layout:
+        return self.lay_out(open_picture(picture.data, name), picture.detail, by_tile)
 
     def _named_tokens(self) -> dict[str, str]:
         settings = read_json(self.folder / "tokenizer_config.json", optional=True)

@@ -15,7 +15,7 @@ from sightserve.engines.families.base import Family, TowerSpec
 from sightserve.engines.model_files import read_json
 from sightserve.engines.pictures import cut_tiles
 from sightserve.engines.prompt import Detail, Modality
-from sightserve.engines.tiles import PixelScale, Span, Tile
+from sightserve.engines.tiles import Layout, PixelScale, Span, Tile
 
 BOUNDARY = "<fake_token_around_image>"
 
@@ -58,10 +58,10 @@ class Idefics3(Family):
             last_norm="post_layernorm",
         )
 
-    def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> list[str | Span]:
+    def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> Layout:
         if not by_tile:
             raise StartupError("An Idefics3 vision graph must take one tile at a time.")
-        size, layout, target = self._tile_size, list[str | Span](), picture.size
+        size, layout, target = self._tile_size, Layout(), picture.size
         if detail in ("auto", "high") or (detail == "original" and max(picture.size) > self._longest_edge):
             picture = picture.resize(_scaled(picture.size, self._longest_edge), self._filter)
             target = _with_long_edge(picture.size, _whole_tiles(max(picture.size), size))

@@ -15,7 +15,7 @@ from sightserve.engines.families.phi3 import Phi3
 from sightserve.engines.model_files import read_json
 from sightserve.engines.pictures import cut_tiles
 from sightserve.engines.prompt import Detail, Modality
-from sightserve.engines.tiles import Floats, Indices, PixelScale, Span, Tile
+from sightserve.engines.tiles import Floats, Indices, Layout, PixelScale, Span, Tile
 
 TILE_SIZE = 336
 SIDE = 12  # a tile becomes SIDE x SIDE tokens
@@ -62,7 +62,7 @@ class Phi3Vision(Phi3):
             separators=(f"{root}.sub_GN", f"{root}.glb_GN"),
         )
 
-    def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> list[str | Span]:
+    def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> Layout:
         canvas = np.asarray(
             draw_canvas(picture, 1 if detail == "low" else self.num_crops, detail != "original")
         )

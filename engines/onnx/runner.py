@@ -19,7 +19,7 @@ from sightserve.engines.onnx.pipeline import Pipeline, with_decoder_options
 from sightserve.engines.onnx.sessions import Session, has_cuda
 from sightserve.engines.onnx.vision import VisionStage
 from sightserve.engines.options import EngineOptions
-from sightserve.engines.runner import Row, Traits, split_logits
+from sightserve.engines.runner import CHEAP_TOKENS, Row, Traits, split_logits
 from sightserve.engines.tiles import Floats, Tile
 
 PHI_SHORT_CONTEXT = 4096
@@ -68,6 +68,7 @@ class OnnxRunner:
             can_reuse_prefix=on_host,  # the runtime offers no copy between parts of a device's tensors
             gives_all_logits=pipeline.gives_all_logits,
             encodes_by_tile=not self._vision or self._vision.by_tile,
+            cheap_tokens=CHEAP_TOKENS if is_ragged else 0,  # other graphs take a row of several tokens alone
         )
 
     def encode(self, tiles: list[Tile]) -> list[Floats]:

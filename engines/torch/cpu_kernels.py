@@ -21,7 +21,7 @@ class PackedLinear(Linear):
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 256), bias, activation)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        multiply = torch.ops.mkldnn._linear_pointwise
+        multiply, x = torch.ops.mkldnn._linear_pointwise, self.normalise(x)
         if residual is not None and self.activation is None:
             return cast(Tensor, multiply.binary(x, residual, self.weight, self.bias, "add"))
         y: Tensor = multiply.default(x, self.weight, self.bias, *_FUSED.get(self.activation, _FUSED[None]))
@@ -38,9 +38,7 @@ class CpuKernels(Kernels):
         )
         return has_onednn and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
 
-    def linear(
-        self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None = None
-    ) -> Linear:
+    def bare_linear(self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None) -> Linear:
         return PackedLinear(self.place(weight), None if bias is None else self.place(bias), activation)
 
     def attend_to_all(self, qkv: Tensor, num_heads: int) -> Tensor:

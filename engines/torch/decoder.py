@@ -1,28 +1,20 @@
 """The language network of the Llama and Phi-3 families, in the three parts that export as stages."""
 
-from collections.abc import Callable
 from typing import cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sightserve.engines.families.base import Family
+from sightserve.engines.runner import FlatBatch
 from sightserve.engines.torch.decoder_spec import DecoderSpec
-from sightserve.engines.torch.kernels import Kernels, Role
+from sightserve.engines.torch.kernels import GATED_SILU, Attend, Kernels, Norm, Role
 from sightserve.engines.torch.weights import Weights
 
-# Given a layer's number and its packed queries, keys and values: rotate, update the KV cache and attend.
-Attend = Callable[[int, Tensor], Tensor]
 
-
-class RMSNorm(nn.Module):
-    def __init__(self, name: str, eps: float, weights: Weights, kernels: Kernels) -> None:
-        super().__init__()
-        self.weight = nn.Buffer(kernels.place(weights[f"{name}.weight"]))
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+def _rms_norm(name: str, spec: DecoderSpec, weights: Weights, kernels: Kernels) -> Norm:
+    return Norm(kernels.place(weights[f"{name}.weight"]), None, spec.norm_eps)
 
 
 class DecoderLayer(nn.Module):
@@ -32,24 +24,22 @@ class DecoderLayer(nn.Module):
         super().__init__()
         self.index, name = index, f"{prefix}.layers.{index}"
 
-        def linear(block: str, whole: str, *parts: str) -> nn.Module:
+        def stacked(block: str, whole: str, *parts: str) -> tuple[Tensor, Tensor | None]:
             # Phi stores as one tensor what Llama stores in parts.
             stored = parts if parts and f"{name}.{block}.{whole}_proj.weight" not in weights else [whole]
-            return kernels.linear(
-                Role.DECODER, *weights.linear(*(f"{name}.{block}.{x}_proj" for x in stored))
-            )
+            return weights.linear(*(f"{name}.{block}.{x}_proj" for x in stored))
 
-        self.attention_norm = RMSNorm(f"{name}.input_layernorm", spec.norm_eps, weights, kernels)
-        self.qkv = linear("self_attn", "qkv", "q", "k", "v")
-        self.out = linear("self_attn", "o")
-        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", spec.norm_eps, weights, kernels)
-        self.gate_up = linear("mlp", "gate_up", "gate", "up")
-        self.down = linear("mlp", "down")
+        first, second = (
+            _rms_norm(f"{name}.{x}_layernorm", spec, weights, kernels) for x in ("input", "post_attention")
+        )
+        self.qkv = kernels.linear(Role.DECODER, *stacked("self_attn", "qkv", "q", "k", "v"), norm=first)
+        self.out = kernels.linear(Role.DECODER, *stacked("self_attn", "o"))
+        self.up = kernels.linear(Role.DECODER, *stacked("mlp", "gate_up", "gate", "up"), GATED_SILU, second)
+        self.down = kernels.linear(Role.DECODER, *stacked("mlp", "down"))
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        x = self.out(attend(self.index, self.qkv(self.attention_norm(x))), residual=x)
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return cast(Tensor, self.down(F.silu(gate) * up, residual=x))
+        x = self.out(attend(self.index, self.qkv(x)), residual=x)
+        return cast(Tensor, self.down(self.up(x), residual=x))
 
 
 class Embedding(nn.Module):
@@ -61,6 +51,12 @@ class Embedding(nn.Module):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         return F.embedding(input_ids, self.table).to(self.dtype)
+
+    def embed(self, batch: FlatBatch) -> Tensor:
+        x = self.forward(torch.from_numpy(batch.token_ids).to(self.table.device))
+        for offset, embeddings in batch.media:
+            x[offset : offset + len(embeddings)] = torch.from_numpy(embeddings)
+        return x
 
 
 class Transformer(nn.Module):
@@ -83,10 +79,9 @@ class Head(nn.Module):
         super().__init__()
         prefix = family.decoder_prefix
         is_tied = "lm_head.weight" not in weights and family.config.get("tie_word_embeddings", True)
-        self.norm = RMSNorm(f"{prefix}.norm", spec.norm_eps, weights, kernels)
-        self.project = kernels.linear(
-            Role.HEAD, *weights.linear(f"{prefix}.embed_tokens" if is_tied else "lm_head")
-        )
+        weight, bias = weights.linear(f"{prefix}.embed_tokens" if is_tied else "lm_head")
+        norm = _rms_norm(f"{prefix}.norm", spec, weights, kernels)
+        self.project = kernels.linear(Role.HEAD, weight, bias, norm=norm)
 
     def forward(self, x: Tensor) -> Tensor:
-        return cast(Tensor, self.project(self.norm(x)))
+        return cast(Tensor, self.project(x))

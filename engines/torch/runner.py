@@ -1,21 +1,22 @@
 """Runs a checkpoint in torch."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from sightserve.engines import processor
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families.base import Family
 from sightserve.engines.kv_memory import HostKV, KVShape, plan_limits
-from sightserve.engines.options import EngineOptions
-from sightserve.engines.runner import FlatBatch, Row, Traits, split_logits
+from sightserve.engines.options import EngineOptions, Precision
+from sightserve.engines.runner import CHEAP_TOKENS, FlatBatch, Row, Traits, split_logits
 from sightserve.engines.tiles import Floats, Tile
-from sightserve.engines.torch.attention import StepAttention
 from sightserve.engines.torch.cpu_kernels import kernels_for
 from sightserve.engines.torch.decoder import Embedding, Head, Transformer
 from sightserve.engines.torch.decoder_spec import DecoderSpec
 from sightserve.engines.torch.kernels import Kernels
+from sightserve.engines.torch.smoothing import load_profiles
 from sightserve.engines.torch.tower import Tower
 from sightserve.engines.torch.weights import Weights
 
@@ -23,33 +24,38 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class TorchRunner:
-    def __init__(self, family: Family, options: EngineOptions) -> None:
-        device = _choose_device(options)
-        precision = _choose_precision(options, device)
-        dtype, on_host = DTYPES[precision], device.type == "cpu"
-        self._kernels = kernels = kernels_for(dtype, device)
+    def __init__(self, family: Family, options: EngineOptions, calibration: Path | None = None) -> None:
+        """The options name a precision. int8 needs the folder that `write_profiles` filled."""
+        device, precision = _choose_device(options), options.precision
+        self._kernels = kernels = _choose_kernels(precision, device, calibration)
         self._spec = spec = DecoderSpec.of(family.decoder_config())
-        shape = KVShape(spec.num_layers, spec.num_kv_heads, spec.head_size, dtype.itemsize)
+        shape, on_host = kernels.kv_shape(spec), device.type == "cpu"
         limits = plan_limits(options, shape, spec.context_length, spec.hidden_size, on_host)
         self.traits = Traits(
-            f"torch-{precision}", spec.vocab_size, spec.hidden_size, limits, spec.short_rope_limit
+            f"torch-{precision}",
+            spec.vocab_size,
+            spec.hidden_size,
+            limits,
+            spec.short_rope_limit,
+            cheap_tokens=CHEAP_TOKENS,
         )
 
         weights, tower = Weights(family.folder), family.tower()
         with weights.progress("Loading weights"):
             self._tower = tower and Tower(tower, weights, kernels)
             self._embedding = Embedding(family, weights, kernels)
-            self._head = Head(family, spec, weights, kernels)
-            self._transformer = Transformer(family, spec, weights, kernels)
+            self._transformer = kernels.fuse(Transformer(family, spec, weights, kernels))
+            self._head = kernels.fuse(Head(family, spec, weights, kernels))
         cos, sin = spec.rope_tables(limits.context_length)
         self._rope = cos.to(device), sin.to(device)
 
         self._kv: HostKV | DeviceKV
         if on_host:
             # NumPy has no bfloat16, so the memory is declared as integers of the same width.
-            self._kv = HostKV(shape, limits.num_slots, limits.context_length, f"i{dtype.itemsize}")
+            self._kv = HostKV(shape, limits.num_slots, limits.context_length, f"i{shape.item_size}")
         else:
             self._kv = DeviceKV(shape, limits.num_slots, limits.context_length, kernels)
+        dtype = torch.bfloat16 if shape.item_size == 2 else torch.float32
         self._kv_tensors = [torch.as_tensor(tensor).view(dtype) for tensor in self._kv.tensors]
 
     @torch.inference_mode()
@@ -62,11 +68,11 @@ class TorchRunner:
     def run(self, rows: list[Row]) -> dict[int, Floats]:
         rows = sorted(rows, key=lambda row: row.slot)
         batch = FlatBatch.of(rows, self.traits.short_rope_limit)
-        x = self._embedding(torch.from_numpy(batch.token_ids).to(self._kernels.device))  # [tokens, hidden]
-        for offset, embeddings in batch.media:
-            x[offset : offset + len(embeddings)] = torch.from_numpy(embeddings)
-        x = self._transformer(x, StepAttention(self._spec, self._kv_tensors, self._rope, rows, batch))
-        wanted = x[batch.logit_rows]
+        x = self._embedding.embed(batch)  # [tokens, hidden]
+        x = self._transformer(
+            x, self._kernels.step_attention(self._spec, self._kv_tensors, self._rope, rows, batch)
+        )
+        wanted = x if len(batch.logit_rows) == len(x) else x[batch.logit_rows]
         return split_logits(_to_host(self._head(wanted) if len(wanted) else wanted), rows)
 
     @torch.inference_mode()
@@ -95,12 +101,12 @@ def _choose_device(options: EngineOptions) -> torch.device:
     return torch.device("cuda" if has_cuda else "cpu")
 
 
-def _choose_precision(options: EngineOptions, device: torch.device) -> str:
-    if options.precision == "auto":
-        has_bf16 = processor.has_bf16() if device.type == "cpu" else torch.cuda.is_bf16_supported(False)
-        return "bf16" if has_bf16 else "fp32"
-    if options.precision not in DTYPES:
-        raise StartupError(
-            f"The torch engine runs fp32 and bf16. For {options.precision}, use --engine onnx."
-        )
-    return options.precision
+def _choose_kernels(precision: Precision, device: torch.device, calibration: Path | None) -> Kernels:
+    if precision != "int8":
+        return kernels_for(DTYPES[precision], device)
+    if device.type != "cpu":
+        raise StartupError("The torch engine runs int8 on the CPU only. Use --device cpu, or --engine onnx.")
+    from sightserve.engines.torch.int8.kernels import Int8Kernels  # only this path needs Numba
+
+    assert calibration
+    return Int8Kernels(load_profiles(calibration))

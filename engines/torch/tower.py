@@ -3,40 +3,34 @@
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families.base import TowerSpec
-from sightserve.engines.torch.kernels import ACTIVATIONS, Kernels, Role
+from sightserve.engines.torch.kernels import ACTIVATIONS, Kernels, Norm, Role
 from sightserve.engines.torch.weights import Weights
 
 
-class LayerNorm(nn.Module):
-    def __init__(self, name: str, eps: float, weights: Weights, kernels: Kernels) -> None:
-        super().__init__()
-        self.weight = nn.Buffer(kernels.place(weights[f"{name}.weight"]))
-        self.bias = nn.Buffer(kernels.place(weights[f"{name}.bias"]))
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+def _layer_norm(name: str, spec: TowerSpec, weights: Weights, kernels: Kernels) -> Norm:
+    return Norm(
+        kernels.place(weights[f"{name}.weight"]), kernels.place(weights[f"{name}.bias"]), spec.norm_eps
+    )
 
 
 class TowerLayer(nn.Module):
     def __init__(self, name: str, spec: TowerSpec, weights: Weights, kernels: Kernels) -> None:
         super().__init__()
         self.attend, self.num_heads = kernels.attend_to_all, spec.num_heads
-        self.attention_norm = LayerNorm(f"{name}.layer_norm1", spec.norm_eps, weights, kernels)
-        self.qkv = kernels.linear(Role.TOWER, *weights.linear(*(f"{name}.self_attn.{x}_proj" for x in "qkv")))
+        first, second = (_layer_norm(f"{name}.layer_norm{n}", spec, weights, kernels) for n in (1, 2))
+        qkv = weights.linear(*(f"{name}.self_attn.{x}_proj" for x in "qkv"))
+        self.qkv = kernels.linear(Role.TOWER, *qkv, norm=first)
         self.out = kernels.linear(Role.TOWER, *weights.linear(f"{name}.self_attn.out_proj"))
-        self.mlp_norm = LayerNorm(f"{name}.layer_norm2", spec.norm_eps, weights, kernels)
-        self.up = kernels.linear(Role.TOWER, *weights.linear(f"{name}.mlp.fc1"), spec.activation)
+        self.up = kernels.linear(Role.TOWER, *weights.linear(f"{name}.mlp.fc1"), spec.activation, second)
         self.down = kernels.linear(Role.TOWER, *weights.linear(f"{name}.mlp.fc2"))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.out(self.attend(self.qkv(self.attention_norm(x)), self.num_heads), residual=x)
-        return cast(Tensor, self.down(self.up(self.mlp_norm(x)), residual=x))
+        x = self.out(self.attend(self.qkv(x), self.num_heads), residual=x)
+        return cast(Tensor, self.down(self.up(x), residual=x))
 
 
 class Tower(nn.Module):
@@ -47,7 +41,7 @@ class Tower(nn.Module):
         self.spec, root = spec, spec.prefix
 
         def norm(name: str | None) -> nn.Module:
-            return LayerNorm(f"{root}.{name}", spec.norm_eps, weights, kernels) if name else nn.Identity()
+            return _layer_norm(f"{root}.{name}", spec, weights, kernels) if name else nn.Identity()
 
         def vectors(*names: str) -> Tensor | None:
             return (
@@ -58,18 +52,21 @@ class Tower(nn.Module):
 
         # A convolution whose stride is its size is a linear layer on patches.
         weight, bias = weights.linear(f"{root}.embeddings.patch_embedding")
-        self.embed_patches = kernels.linear(Role.TOWER_EDGE, weight.flatten(1), bias)
+        self.embed_patches = kernels.fuse(kernels.linear(Role.TOWER_EDGE, weight.flatten(1), bias))
         self.class_token = vectors(f"{root}.{spec.class_token}") if spec.class_token else None
         self.positions = nn.Buffer(kernels.place(weights[f"{root}.embeddings.position_embedding.weight"]))
         layers = [
             TowerLayer(f"{root}.encoder.layers.{i}", spec, weights, kernels) for i in range(spec.num_layers)
         ]
-        self.transformer = nn.Sequential(norm(spec.first_norm), *layers, norm(spec.last_norm))
+        self.transformer = nn.Sequential(
+            norm(spec.first_norm), kernels.fuse(nn.Sequential(*layers)), norm(spec.last_norm)
+        )
         self.separators = vectors(*spec.separators)
-        self.projector = nn.Sequential()
+        projector = nn.Sequential()
         for name in spec.projector:
             activation = None if name == spec.projector[-1] else "gelu"
-            self.projector.append(kernels.linear(Role.TOWER_EDGE, *weights.linear(name), activation))
+            projector.append(kernels.linear(Role.TOWER_EDGE, *weights.linear(name), activation))
+        self.projector = kernels.fuse(projector)
 
     def forward(self, pixel_values: Tensor) -> Tensor:
         """[tiles, 3, size, size] -> [tiles, rows, hidden]"""

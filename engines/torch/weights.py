@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Never
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.model_files import weight_files
+from sightserve.engines.model_files import open_weights, weight_files
 
 
 class Weights:
@@ -20,11 +19,8 @@ class Weights:
         self._files: dict[str, Path] = {}
         self._bar: tqdm[Never] | None = None
         for path in weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), path)
-            except SafetensorError as error:
-                raise StartupError(f"{path} is damaged or cut short: {error}.") from error
+            with open_weights(path, "pt") as file:
+                self._files |= dict.fromkeys(file.keys(), path)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -33,7 +29,7 @@ class Weights:
         if name not in self._files:
             raise StartupError(f"The checkpoint in {self._folder} has no tensor '{name}'.")
         # The file is mapped anew each time: pages of a lasting map would double the resident size.
-        with safe_open(self._files[name], "pt") as file:
+        with open_weights(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name).clone()
         if self._bar is not None:
             self._bar.update(tensor.nbytes)
@@ -41,7 +37,8 @@ class Weights:
 
     def linear(self, *names: str) -> tuple[Tensor, Tensor | None]:
         """The weight and bias of a layer, or of several that read one input, stacked to run as one."""
-        weight = torch.cat([self[f"{name}.weight"] for name in names])
+        parts = [self[f"{name}.weight"] for name in names]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         has_bias = f"{names[0]}.bias" in self
         return weight, torch.cat([self[f"{name}.bias"] for name in names]) if has_bias else None
 

@@ -12,15 +12,13 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from sightserve.engines.families import family_of
-from sightserve.engines.families.base import Family, TowerSpec
-from sightserve.engines.model_files import GENAI_CONFIG
+from sightserve.engines.model_files import GENAI_CONFIG, SETTINGS_FILES
 from sightserve.engines.onnx.calls import PAD_INDEX, QUERY_LENGTHS, UNPAD_INDEX
 from sightserve.engines.onnx.config import Decoder
-from sightserve.engines.onnx.export.calibration import profile_decoder, profile_tower
 from sightserve.engines.onnx.export.kernels import OnnxKernels
 from sightserve.engines.onnx.export.ragged import RaggedTransformer
-from sightserve.engines.onnx.exports import SETTINGS_FILES
 from sightserve.engines.onnx.manifest import MANIFEST, ExportPrecision, Manifest
+from sightserve.engines.torch.calibration import profile_inputs
 from sightserve.engines.torch.decoder import Embedding, Head, Transformer
 from sightserve.engines.torch.decoder_spec import DecoderSpec
 from sightserve.engines.torch.tower import Tower
@@ -49,10 +47,14 @@ def write_folder(checkpoint: Path, folder: Path, precision: ExportPrecision) -> 
         "vocab_size": spec.vocab_size,
         "context_length": spec.context_length,
     }
+    kernels = OnnxKernels(precision, [] if precision == "fp32" else profile_inputs(family))
     if tower := family.tower():
-        model["vision"] = {"filename": _write_vision(folder, family, tower, weights, precision)["filename"]}
+        tile: Example = torch.zeros(1, 3, tower.tile_size, tower.tile_size), {}
+        vision = _write(
+            folder, "vision", Tower(tower, weights, kernels), {"pixel_values": tile}, ["image_features"]
+        )
+        model["vision"] = {"filename": vision["filename"]}
 
-    kernels = OnnxKernels(precision, [] if precision == "fp32" else profile_decoder(family, spec, weights))
     ids: Example = torch.zeros(2, 3, dtype=torch.int64), {0: ANY, 1: ANY}
     states: Example = torch.zeros(2, 3, spec.hidden_size), {0: ANY, 1: ANY}
     stages = {}
@@ -74,20 +76,6 @@ def write_folder(checkpoint: Path, folder: Path, precision: ExportPrecision) -> 
     for name in SETTINGS_FILES:
         if (checkpoint / name).exists():
             shutil.copyfile(checkpoint / name, folder / name)
-
-
-def _write_vision(
-    folder: Path, family: Family, spec: TowerSpec, weights: Weights, precision: ExportPrecision
-) -> Json:
-    profiles = [] if precision == "fp32" else profile_tower(family, spec, weights)
-    tile: Example = torch.zeros(1, 3, spec.tile_size, spec.tile_size), {}
-    return _write(
-        folder,
-        "vision",
-        Tower(spec, weights, OnnxKernels(precision, profiles)),
-        {"pixel_values": tile},
-        ["image_features"],
-    )
 
 
 def _write_transformer(

@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sightserve.engines.onnx.export.calibration import InputProfile, channel_sizes
 from sightserve.engines.onnx.manifest import ExportPrecision
 from sightserve.engines.torch.kernels import Kernels, Linear, Role
+from sightserve.engines.torch.smoothing import InputProfile
 
 BLOCK_SIZE = 32  # 64 is no faster for one stream, and strays half as far again from fp32
-SMOOTHING = 0.4  # the share of a large channel's size that moves from the activations into the weights
 
 
 def node(
@@ -45,16 +44,12 @@ class FloatLinear(Linear):
 
 
 class SmoothedLinear(FloatLinear):
-    """The base of the quantised layers.
-
-    A few input channels are far larger than the rest and would take up the whole integer range. They are
-    scaled down and their weights up, which leaves the product as it was (SmoothQuant).
-    """
+    """The base of the quantised layers."""
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, activation: str | None, inputs: InputProfile
     ) -> None:
-        smoothing = inputs.sizes**SMOOTHING / channel_sizes(weight) ** (1 - SMOOTHING)
+        smoothing = inputs.smoothing_by_peaks(weight)
         levels, scales = self.quantise(weight * smoothing)
         super().__init__(levels, bias, activation)
         self.scales = nn.Buffer(scales)
@@ -133,9 +128,7 @@ class OnnxKernels(Kernels):
         self._precision = precision
         self._profiles = iter(profiles)
 
-    def linear(
-        self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None = None
-    ) -> Linear:
+    def bare_linear(self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None) -> Linear:
         weight, bias = weight.float(), None if bias is None else bias.float()
         inputs = next(self._profiles, None)
         if inputs is None or role == Role.TOWER_EDGE:

@@ -1,13 +1,17 @@
 """Pictures and text for calibration, made up to span what users bring."""
 
+import io
 import random
 import string
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from sightserve.engines.prompt import Media, Modality
+
 SIZE = 512
-TEXT = """The harbour office opens at 7:30 on weekdays. Boats longer than 12 metres must book a berth, and
+QUESTION = "Here are some notes of mine. Could you tidy them up, and add what you can?"
+ANSWER = """The harbour office opens at 7:30 on weekdays. Boats longer than 12 metres must book a berth, and
 their owners should bring proof of insurance. Is there anything else you would like to know?
 
 A glacier moves because its own weight deforms the ice. In summer, meltwater speeds it up.
@@ -27,13 +31,19 @@ The picture shows two children flying a red kite on a beach, with grey cliffs in
 def pictures() -> list[Image.Image]:
     rng = random.Random(0)
     return [
-        _page(rng, "white", "black", 13),
         _page(rng, "ivory", "dimgray", 56),
+        _shapes(rng, _clouds(rng)),
+        _page(rng, "white", "black", 13),
         _page(rng, "#181c24", "lightskyblue", 22),
         _shapes(rng, Image.new("RGB", (SIZE, SIZE), "white")),
         _clouds(rng),
-        _shapes(rng, _clouds(rng)),
     ]
+
+
+def as_media(picture: Image.Image) -> Media:
+    file = io.BytesIO()
+    picture.save(file, "BMP")
+    return Media(Modality.IMAGE, file.getvalue(), "low")
 
 
 def _page(rng: random.Random, paper: str, ink: str, font_size: int) -> Image.Image:

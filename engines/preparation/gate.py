@@ -1,0 +1,64 @@
+"""Measures a path against fp32 on this machine.
+
+The path writes greedy answers, a token a step as when serving. The reference then reads them whole, in one
+pass over its layers, so that it need never hold more than one layer.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from sightserve.engines.families import family_of
+from sightserve.engines.loading import open_runner
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.preparation import trials
+from sightserve.engines.preparation.conversations import first_row, tokenise_turn
+from sightserve.engines.preparation.verdicts import Verdict
+from sightserve.engines.runner import Row, Runner
+from sightserve.engines.tiles import Floats, TokenisedPrompt
+from sightserve.engines.torch.reference import Reference
+
+ANSWER_TOKENS = 80
+
+
+def check(checkpoint: Path, prepared: Path | None, options: EngineOptions) -> Verdict:
+    family = family_of(checkpoint)
+    cases = trials.questions() + (trials.pictures() if family.modalities else [])
+    # Limits that the operator has set for serving must not narrow the check.
+    options = EngineOptions(**options.model_dump(include={"engine", "precision", "device"}))
+    runner = open_runner(checkpoint, prepared, options)
+    vocabulary = family.vocabulary(runner.traits.vocab_size)
+    prompts = [tokenise_turn(family, vocabulary, parts) for parts in cases]
+    prompts = [prompt for prompt in prompts if len(prompt.tokens) < runner.traits.limits.context_length]
+    size, answers = runner.traits.limits.num_slots, []
+    for start in range(0, len(prompts), size):
+        answers += answer(runner, prompts[start : start + size], vocabulary.stop_ids)
+    del runner
+    return compare(Reference(family), prompts, answers)
+
+
+def compare(reference: Reference, prompts: list[TokenisedPrompt], answers: list[Floats]) -> Verdict:
+    """Each answer is given as the logits from which it was chosen."""
+    rows = []
+    for slot, (prompt, logits) in enumerate(zip(prompts, answers, strict=True)):
+        row = first_row(slot, prompt, reference.encode)
+        token_ids = row.token_ids + logits[:-1].argmax(axis=1).tolist()
+        rows.append(replace(row, token_ids=token_ids, num_logits=len(logits)))
+    return Verdict.of(list(reference.run(rows).values()), answers)
+
+
+def answer(runner: Runner, prompts: list[TokenisedPrompt], stop_ids: frozenset[int]) -> list[Floats]:
+    answers: list[list[Floats]] = [[] for _ in prompts]
+    rows = [first_row(slot, prompt, runner.encode) for slot, prompt in enumerate(prompts)]
+    for row in rows:
+        runner.keep(row.slot, row.slot, 0)
+    while rows:
+        logits, going_on = runner.run(rows), []
+        for row in rows:
+            answers[row.slot].append(logits[row.slot][0])
+            token_id, has_room = int(logits[row.slot].argmax()), row.end < runner.traits.limits.context_length
+            if has_room and len(answers[row.slot]) < ANSWER_TOKENS and token_id not in stop_ids:
+                going_on.append(Row(row.slot, row.end, [token_id], num_logits=1))
+        rows = going_on
+    return [np.array(answer) for answer in answers]

@@ -1,0 +1,71 @@
+"""The engines and precisions that suit this machine, fastest first."""
+
+import importlib.util
+from typing import Literal, NamedTuple
+
+from sightserve.engines import processor
+from sightserve.engines.errors import StartupError
+from sightserve.engines.options import EngineOptions, Precision
+
+_PRECISIONS = {"torch": ("fp32", "bf16", "int8"), "onnx": ("fp32", "int8", "int4")}
+
+
+class ComputePath(NamedTuple):
+    engine: Literal["torch", "onnx"]
+    precision: Precision
+
+    def __str__(self) -> str:
+        return f"{self.engine}-{self.precision}"
+
+    def applied_to(self, options: EngineOptions) -> EngineOptions:
+        return options.model_copy(update=self._asdict())
+
+
+def candidates(options: EngineOptions, on_cuda: bool) -> list[ComputePath]:
+    """Only the last can be taken without a check: it is what was asked for, or else fp32."""
+    engine, precision = options.engine, options.precision
+    if engine != "auto" and precision not in ("auto", *_PRECISIONS[engine]):
+        other = "onnx" if engine == "torch" else "torch"
+        raise StartupError(f"The {engine} engine does not run {precision}. Use --engine {other}.")
+    has_onnx = engine == "onnx" or bool(importlib.util.find_spec("onnxruntime"))
+    is_fast = {
+        ComputePath("torch", "int8"): not on_cuda and processor.has_wide_int8(),
+        ComputePath("onnx", "int8"): not on_cuda and processor.has_int8() and has_onnx,
+        ComputePath("torch", "bf16"): _cuda_has_bf16()
+        if on_cuda and engine != "onnx"
+        else processor.has_bf16(),
+        ComputePath("torch", "fp32"): True,
+        ComputePath("onnx", "fp32"): engine == "onnx",
+        ComputePath("onnx", "int4"): False,
+    }
+    paths = [path for path in is_fast if engine in ("auto", path.engine)]
+    if precision != "auto":
+        paths = [path for path in paths if path.precision == precision]
+        return [next((path for path in paths if is_fast[path]), paths[-1])]
+    # One engine for each precision: a model that int8 spoils on one is not worth exporting for the other.
+    fastest = {path.precision: path for path in reversed(paths) if is_fast[path]}
+    return [path for path in paths if path in fastest.values()]
+
+
+def uses_cuda(options: EngineOptions) -> bool:
+    if options.device != "auto" or not processor.has_nvidia_driver():
+        return options.device == "cuda"
+    if options.engine == "onnx":
+        require_onnx_runtime()
+        from sightserve.engines.onnx.sessions import has_cuda
+
+        return has_cuda()
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def require_onnx_runtime() -> None:
+    if not importlib.util.find_spec("onnxruntime"):
+        raise StartupError("The ONNX engine needs ONNX Runtime. Install sightserve[cpu] or sightserve[gpu].")
+
+
+def _cuda_has_bf16() -> bool:
+    import torch
+
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
