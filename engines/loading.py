@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from sightserve.engines.allocator import reuse_large_buffers
+from sightserve.engines.devices import find_gpu
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
 from sightserve.engines.families.base import Family
@@ -25,7 +26,7 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
     folder = locate(options.model, options.data_dir)
     prepared = None
     if not is_onnx_folder(folder):
-        prepared, options = prepare(folder, options)
+        prepared, options = prepare(folder, options, find_gpu(options))
     elif options.engine == "torch":
         raise StartupError(f"{folder} holds an ONNX model, which --engine torch cannot run.")
     runner, family = open_runner(folder, prepared, options), family_of(folder)

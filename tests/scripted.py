@@ -24,6 +24,13 @@ def logits_after(context, long_rope=False):
     return _NOISE[start : start + VOCAB_SIZE].copy()
 
 
+def stuttering(context, long_rope=False):
+    """As `logits_after`, but fond of three tokens, so that drafts are often right and often wrong."""
+    logits = logits_after(context, long_rope)
+    logits[[100, 101, 102]] += 30
+    return logits
+
+
 def tile(shade):
     return Tile(np.full((1, 1, 1, 3), shade, np.uint8), PixelScale((0,) * 3, (1,) * 3), TILE_ROWS)
 
@@ -74,7 +81,8 @@ class ScriptedRunner:
         assert not self.traits.can_chunk or sum(len(row.token_ids) for row in rows) <= limits.step_tokens
         for row in rows:
             held = self.slots[row.slot]
-            assert row.slot not in logits and row.start == len(held)
+            assert row.slot not in logits and 0 <= len(held) - row.start <= self.traits.cheap_tokens
+            del held[row.start :]  # wrong drafts
             assert not held or row.long_rope == self.long_rope[row.slot]
             assert self.traits.gives_all_logits or row.num_logits <= 1
             held += row.token_ids
@@ -84,7 +92,7 @@ class ScriptedRunner:
             assert len(held) == row.end <= limits.context_length
             ends = range(row.end - row.num_logits + 1, row.end + 1)
             logits[row.slot] = np.array([self.script(held[:end], row.long_rope) for end in ends])
-        assert sum(map(len, self.slots)) <= limits.kv_tokens
+        assert sum(map(len, self.slots)) <= limits.kv_tokens + limits.num_slots * self.traits.cheap_tokens
         return logits
 
 
@@ -113,7 +121,7 @@ class Bench:
         return request.id
 
     def step(self):
-        for request_id, event in self.loop.step():
+        for request_id, event in self.loop.step() + self.loop.take_text():
             answer = self.answers[request_id, getattr(event, "choice", 0)]
             assert not answer.finished or isinstance(event, Failed)
             if isinstance(event, Delta):

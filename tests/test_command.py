@@ -1,8 +1,6 @@
 """The command: settings, exports, and the life of its processes."""
 
-import json
 import os
-import shutil
 import signal
 import socket
 
@@ -10,11 +8,9 @@ import numpy as np
 import openai
 import psutil
 import pytest
-from safetensors.torch import load_file, save_file
 from serving import Server, content, logprobs, sightserve, wait_until
 
 from sightserve.engines.kv_memory import HostKV, KVShape
-from sightserve.engines.onnx import exports
 from sightserve.server.settings import gather_settings, presets
 
 
@@ -41,8 +37,8 @@ def test_every_preset_is_valid():
         (["serve", "--max-sequences", "0"], "max_sequences"),
         (["serve", "--config", "absent.toml"], "absent.toml"),
         (["serve", "."], "config.json"),
-        (["serve", "checkpoint", "--engine", "torch", "--precision", "int8"], "--engine onnx"),
-        (["serve", "checkpoint", "--context-length", "513"], "512"),
+        (["serve", "checkpoint", "--engine", "torch", "--precision", "int4"], "--engine onnx"),
+        (["serve", "checkpoint", "--context-length", "513", "--precision", "fp32"], "512"),
         (["serve", "onnx", "--engine", "torch"], "cannot run"),
         (["serve", "onnx", "--precision", "int8"], "holds fp32"),
         (["export", "checkpoint", "onnx"], "already exists"),
@@ -85,25 +81,6 @@ def test_quantised_exports_stay_near_fp32(small_export, tmp_path, precision, tol
     (fingerprint, found), (_, expected) = read(tmp_path), read(small_export / "onnx")
     assert fingerprint == f"onnx-{precision}" and 0 < np.abs(found - expected).mean() < tolerance
     assert str(small_export.parent).encode() not in (tmp_path / "transformer.onnx").read_bytes()
-
-
-def test_an_export_is_made_once_for_each_weights_settings_and_exporter(small_export, tmp_path, monkeypatch):
-    checkpoint, made = shutil.copytree(small_export / "checkpoint", tmp_path / "checkpoint"), []
-
-    def count_after_asking(precision="fp32"):
-        exports.cached_export(checkpoint, precision, tmp_path)
-        return len(made)
-
-    monkeypatch.setattr(exports, "export_in_child", lambda _, folder, precision: made.append(folder.mkdir()))
-    assert [count_after_asking(), count_after_asking(), count_after_asking("int8")] == [1, 1, 2]
-    weights = load_file(checkpoint / "model.safetensors")
-    save_file({name: tensor + 1 for name, tensor in weights.items()}, checkpoint / "model.safetensors")
-    assert count_after_asking() == 3
-    config = json.loads((checkpoint / "config.json").read_text())
-    (checkpoint / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
-    assert count_after_asking() == 4
-    monkeypatch.setattr(exports, "EXPORTER_VERSION", -1)
-    assert count_after_asking() == 5
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

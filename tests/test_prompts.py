@@ -14,7 +14,7 @@ from serving import file_bytes
 
 from sightserve.engines.contract import ChatFormat, ModelInfo
 from sightserve.engines.errors import RequestError
-from sightserve.engines.families import family_of
+from sightserve.engines.families import base, family_of
 from sightserve.engines.pictures import open_picture
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.tiles import Span
@@ -166,3 +166,17 @@ def test_pictures_as_people_save_them_open_like_clean_ones():
         file_bytes(clean, "BMP"),
     ]:
         assert open_picture(data, "it").tobytes() == clean.tobytes()
+
+
+def test_a_known_picture_is_opened_once_in_each_scope(smolvlm, vocabulary, monkeypatch):
+    family, picture, opened = family_of(smolvlm), part(noise(90, 60)), []
+    monkeypatch.setattr(base, "open_picture", lambda *given: opened.append(1) or open_picture(*given))
+
+    def starts(*parts, scope=""):
+        prompt = write(family.chat_format(), [Message("user", list(parts))])
+        return [span.start for span in family.tokenise(prompt, vocabulary, True, 8192, scope).spans]
+
+    once, twice = starts(picture), starts(picture, picture)
+    assert len(opened) == 1 and twice[: len(once)] == once and twice == sorted(set(twice))
+    assert starts(picture, scope="other") == once and len(opened) == 2
+    assert len(starts(replace(picture, detail="low"))) == 1

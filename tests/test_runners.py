@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from tiny_models import int8_runner
 
 from sightserve.engines.families import family_of
 from sightserve.engines.onnx.runner import OnnxRunner
@@ -17,8 +18,10 @@ OPTIONS = EngineOptions(precision="fp32", device="cpu", max_sequences=6, context
 SPARE_SLOT = 5
 
 
-@pytest.fixture(params=["torch", "torch as on other devices", "our export", "foreign"])
-def runner(request, small_export, monkeypatch):
+@pytest.fixture(params=["torch", "torch int8", "torch as on other devices", "our export", "foreign"])
+def runner(request, small_export, monkeypatch, tmp_path):
+    if request.param == "torch int8":
+        return int8_runner(small_export / "checkpoint", tmp_path, max_sequences=6, context_length=256)
     if request.param == "our export":
         return OnnxRunner(small_export / "onnx", OPTIONS)
     if request.param == "foreign":
@@ -36,6 +39,7 @@ def runner(request, small_export, monkeypatch):
 
 def test_ragged_steps(runner):
     rng, held = random.Random(0), [[] for _ in range(SPARE_SLOT)]
+    tolerance = 0 if runner.traits.fingerprint == "torch-int8" else 2e-3
     for step in range(30):
         for slot in rng.sample(range(SPARE_SLOT), rng.choice([0, 1, 2])):
             source = rng.randrange(SPARE_SLOT)
@@ -48,8 +52,12 @@ def test_ragged_steps(runner):
             held[slot] = held[slot] + new
         together = runner.run(rows)
         for row in rows:
+            kept = len(held[row.slot]) - rng.randrange(len(row.token_ids)) * bool(
+                runner.traits.cheap_tokens
+            )  # the rest were wrong drafts
             assert len(together[row.slot]) == row.num_logits
             if row.num_logits:
                 runner.keep(SPARE_SLOT, SPARE_SLOT, 0)
                 alone = runner.run([Row(SPARE_SLOT, 0, held[row.slot], row.num_logits)])[SPARE_SLOT]
-                np.testing.assert_allclose(together[row.slot], alone, atol=2e-3)
+                np.testing.assert_allclose(together[row.slot], alone, rtol=0, atol=tolerance)
+            del held[row.slot][kept:]

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from scripted import ROOMY, TILE_BYTES, Bench, ScriptedRunner, context_of, logits_after, prompt_of
+from scripted import ROOMY, TILE_BYTES, Bench, ScriptedRunner, context_of, logits_after, prompt_of, stuttering
 
 from sightserve.engines.contract import Load, Sampling, Stopping
 from sightserve.engines.errors import EngineError
@@ -16,10 +16,10 @@ def greedy(count, **fields):
     return {"sampling": Sampling(temperature=0), "stopping": stopping, "top_logprobs": 0, **fields}
 
 
-def plain_answer(prompt, count, context_length, short_rope_limit):
+def plain_answer(script, prompt, count, context_length, short_rope_limit):
     context, tokens = context_of(prompt), []
     while len(tokens) < count and len(context) < context_length:
-        tokens.append(int(logits_after(context, len(context) > (short_rope_limit or 1e9)).argmax()))
+        tokens.append(int(script(context, len(context) > (short_rope_limit or 1e9)).argmax()))
         context.append(tokens[-1])
     return tokens
 
@@ -31,14 +31,17 @@ def test_any_traffic_through_any_caches_gives_the_plain_answers(vocabulary, seed
         rng.randint(1, 5), 64, rng.choice([64, 100, 400]), rng.choice([1, 3, 16, 64]), rng.randint(1, 2)
     )
     traits = {name: rng.random() < 0.8 for name in ("can_chunk", "can_reuse_prefix", "gives_all_logits")}
-    runner = ScriptedRunner(limits, short_rope_limit=rng.choice([None, 20]), **traits)
+    script = rng.choice([logits_after, stuttering])
+    runner = ScriptedRunner(
+        limits, script, short_rope_limit=rng.choice([None, 20]), cheap_tokens=rng.choice([0, 6]), **traits
+    )
     cache_bytes = TILE_BYTES * rng.choice([1, 3, 100])
     bench, expected = Bench(vocabulary, runner, cache_bytes), {}
     for _ in range(14):
         items = rng.choices([100, 100, 100, 101, (1,), (2,), (1, 3), (4, 4)], k=rng.randint(1, 7))
         prompt, count, choices = prompt_of(*items), rng.randint(1, 24), rng.choice([1, 1, 3])
         request_id = bench.add(prompt, **greedy(count, num_choices=choices, cache_scope=rng.choice("aab")))
-        tokens = plain_answer(prompt, count, 64, runner.traits.short_rope_limit)
+        tokens = plain_answer(script, prompt, count, 64, runner.traits.short_rope_limit)
         expected[request_id] = choices, [vocabulary.bytes_of(token) for token in tokens]
         for _ in range(rng.choice([0, 0, 2, 15])):
             bench.step()
@@ -90,10 +93,20 @@ def test_a_stream_gets_a_token_in_every_step_while_a_picture_comes_in(vocabulary
     bench = Bench(vocabulary, ScriptedRunner(replace(ROOMY, step_tokens=8)))
     stream = bench.add(prompt_of(5), **greedy(100))
     newcomer = bench.add(prompt_of(*[(shade,) for shade in range(10)], *range(40)), **greedy(1))
-    for step in range(1, 21):
+    for step in range(1, 31):
+        num_encoded = len(bench.runner.encoded)
         bench.step()
         assert len(bench.answers[stream, 0].logprobs) == step
+        assert len(bench.runner.encoded) == num_encoded or len(bench.runner.steps[-1]) == 1
     assert bench.answers[newcomer, 0].finished
+
+
+def test_a_short_question_does_not_wait_for_an_earlier_picture(vocabulary):
+    bench = Bench(vocabulary)
+    bench.add(prompt_of(*[(shade,) for shade in range(10)]), **greedy(1))
+    question = bench.add(prompt_of(*range(30)), **greedy(1))
+    bench.step()
+    assert bench.answers[question, 0].finished and len(bench.runner.encoded) == 1
 
 
 def test_a_full_cache_makes_requests_wait(vocabulary):

@@ -5,6 +5,11 @@ import shutil
 import torch
 import transformers
 
+from sightserve.engines.families import family_of
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.torch.calibration import write_profiles
+from sightserve.engines.torch.runner import TorchRunner
+
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 10000.0,
@@ -26,28 +31,33 @@ SETTINGS = {
 }
 
 
-def save_tiny_model(kind, tokenizer_folder, folder):
+def save_tiny_model(kind, tokenizer_folder, folder, spread=0.15, **sizes):
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4} | sizes
     config = transformers.AutoConfig.for_model(
         kind,
         vocab_size=49152,
-        hidden_size=128,
-        intermediate_size=192,
         num_hidden_layers=2,
-        num_attention_heads=4,
         num_key_value_heads=2,
         max_position_embeddings=512,
         eos_token_id=2,
         pad_token_id=2,
-        **SETTINGS[kind],
+        **SETTINGS[kind] | sizes,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=spread)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer_folder / name, folder / name)
     return model
+
+
+def int8_runner(checkpoint, calibration, **options):
+    write_profiles(checkpoint, calibration)
+    return TorchRunner(
+        family_of(checkpoint), EngineOptions(precision="int8", device="cpu", **options), calibration
+    )
 
 
 @torch.no_grad()

@@ -103,7 +103,7 @@ def _highest(values: Floats, count: int) -> Floats:
 
 def _nucleus_floor(ranked: Floats, mass: float) -> np.float32:
     """The weight at which a running sum reaches `mass`."""
-    return np.float32(ranked[min(ranked.cumsum(dtype=np.float64).searchsorted(mass), len(ranked) - 1)])
+    return np.float32(ranked[min(int(ranked.cumsum(dtype=np.float64).searchsorted(mass)), len(ranked) - 1)])
 
 
 def logprobs_of(logits: Floats, token_id: int, num_best: int, vocabulary: Vocabulary) -> TokenLogprobs:

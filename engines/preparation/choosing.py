@@ -11,7 +11,7 @@ from sightserve.engines.families import family_of
 from sightserve.engines.model_files import is_onnx_folder, stored_precision
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.child import run_in_child
-from sightserve.engines.preparation.paths import ComputePath, candidates, require_onnx_runtime, uses_cuda
+from sightserve.engines.preparation.paths import ComputePath, Gpu, candidates, require_onnx_runtime
 from sightserve.engines.preparation.store import Store, appearing_whole
 from sightserve.engines.preparation.verdicts import Verdict
 
@@ -20,12 +20,13 @@ VERDICT = "verdict.json"
 log = logging.getLogger(__name__)
 
 
-def prepare(checkpoint: Path, options: EngineOptions) -> tuple[Path | None, EngineOptions]:
+def prepare(checkpoint: Path, options: EngineOptions, gpu: Gpu | None) -> tuple[Path | None, EngineOptions]:
     """What the chosen path needs besides the checkpoint, and the options with that path filled in."""
     family_of(checkpoint)  # a model we cannot run fails here, at once
-    store, on_cuda = Store(checkpoint, options.data_dir), uses_cuda(options)
-    *on_trial, last = candidates(options, on_cuda)
-    machine = "cuda" if on_cuda else processor.signature()
+    store = Store(checkpoint, options.data_dir)
+    options = options.model_copy(update={"device": "cuda" if gpu else "cpu"})
+    *on_trial, last = candidates(options, gpu)
+    machine = "cuda" if gpu else processor.signature()
     for path in on_trial:
         if path.precision == stored_precision(checkpoint) or _accepts(
             path, _verdict(store, path, options, machine)
@@ -40,7 +41,8 @@ def export(checkpoint: Path, folder: Path, options: EngineOptions) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise StartupError(f"{folder} already exists and is not an empty folder.")
     family_of(checkpoint)
-    *on_trial, last = candidates(options.model_copy(update={"engine": "onnx"}), options.device == "cuda")
+    gpu = Gpu(has_bf16=False) if options.device == "cuda" else None
+    *on_trial, last = candidates(options.model_copy(update={"engine": "onnx"}), gpu)
     try:
         with appearing_whole(folder.resolve()) as partial:
             for path in on_trial:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sightserve.engines.chat_template import Parts
 from sightserve.engines.families import family_of
 from sightserve.engines.loading import open_runner
 from sightserve.engines.options import EngineOptions
@@ -23,32 +24,36 @@ ANSWER_TOKENS = 80
 
 
 def check(checkpoint: Path, prepared: Path | None, options: EngineOptions) -> Verdict:
-    family = family_of(checkpoint)
-    cases = trials.questions() + (trials.pictures() if family.modalities else [])
+    cases = trials.questions() + (trials.pictures() if family_of(checkpoint).modalities else [])
     # Limits that the operator has set for serving must not narrow the check.
     options = EngineOptions(**options.model_dump(include={"engine", "precision", "device"}))
-    runner = open_runner(checkpoint, prepared, options)
-    vocabulary = family.vocabulary(runner.traits.vocab_size)
-    prompts = [tokenise_turn(family, vocabulary, parts) for parts in cases]
-    prompts = [prompt for prompt in prompts if len(prompt.tokens) < runner.traits.limits.context_length]
-    size, answers = runner.traits.limits.num_slots, []
-    for start in range(0, len(prompts), size):
-        answers += answer(runner, prompts[start : start + size], vocabulary.stop_ids)
-    del runner
-    return compare(Reference(family), prompts, answers)
+    return Comparison(checkpoint, open_runner(checkpoint, prepared, options), cases).verdict()
 
 
-def compare(reference: Reference, prompts: list[TokenisedPrompt], answers: list[Floats]) -> Verdict:
-    """Each answer is given as the logits from which it was chosen."""
-    rows = []
-    for slot, (prompt, logits) in enumerate(zip(prompts, answers, strict=True)):
-        row = first_row(slot, prompt, reference.encode)
-        token_ids = row.token_ids + logits[:-1].argmax(axis=1).tolist()
-        rows.append(replace(row, token_ids=token_ids, num_logits=len(logits)))
-    return Verdict.of(list(reference.run(rows).values()), answers)
+class Comparison:
+    """Keeps the runner's answers but not the runner, whose memory the reference may need."""
+
+    def __init__(self, checkpoint: Path, runner: Runner, cases: list[Parts]) -> None:
+        self._family, limits = family_of(checkpoint), runner.traits.limits
+        vocabulary = self._family.vocabulary(runner.traits.vocab_size)
+        prompts = [tokenise_turn(self._family, vocabulary, parts) for parts in cases]
+        self._prompts = [prompt for prompt in prompts if len(prompt.tokens) < limits.context_length]
+        self._answers: list[Floats] = []  # each as the logits from which its tokens were chosen
+        for start in range(0, len(self._prompts), limits.num_slots):
+            self._answers += _answer(
+                runner, self._prompts[start : start + limits.num_slots], vocabulary.stop_ids
+            )
+
+    def verdict(self) -> Verdict:
+        reference, rows = Reference(self._family), []
+        for slot, (prompt, logits) in enumerate(zip(self._prompts, self._answers, strict=True)):
+            row = first_row(slot, prompt, reference.encode)
+            token_ids = row.token_ids + logits[:-1].argmax(axis=1).tolist()
+            rows.append(replace(row, token_ids=token_ids, num_logits=len(logits)))
+        return Verdict.of(list(reference.run(rows).values()), self._answers)
 
 
-def answer(runner: Runner, prompts: list[TokenisedPrompt], stop_ids: frozenset[int]) -> list[Floats]:
+def _answer(runner: Runner, prompts: list[TokenisedPrompt], stop_ids: frozenset[int]) -> list[Floats]:
     answers: list[list[Floats]] = [[] for _ in prompts]
     rows = [first_row(slot, prompt, runner.encode) for slot, prompt in enumerate(prompts)]
     for row in rows:

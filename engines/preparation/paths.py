@@ -21,7 +21,11 @@ class ComputePath(NamedTuple):
         return options.model_copy(update=self._asdict())
 
 
-def candidates(options: EngineOptions, on_cuda: bool) -> list[ComputePath]:
+class Gpu(NamedTuple):
+    has_bf16: bool
+
+
+def candidates(options: EngineOptions, gpu: Gpu | None) -> list[ComputePath]:
     """Only the last can be taken without a check: it is what was asked for, or else fp32."""
     engine, precision = options.engine, options.precision
     if engine != "auto" and precision not in ("auto", *_PRECISIONS[engine]):
@@ -29,11 +33,9 @@ def candidates(options: EngineOptions, on_cuda: bool) -> list[ComputePath]:
         raise StartupError(f"The {engine} engine does not run {precision}. Use --engine {other}.")
     has_onnx = engine == "onnx" or bool(importlib.util.find_spec("onnxruntime"))
     is_fast = {
-        ComputePath("torch", "int8"): not on_cuda and processor.has_wide_int8(),
-        ComputePath("onnx", "int8"): not on_cuda and processor.has_int8() and has_onnx,
-        ComputePath("torch", "bf16"): _cuda_has_bf16()
-        if on_cuda and engine != "onnx"
-        else processor.has_bf16(),
+        ComputePath("torch", "int8"): not gpu and processor.has_wide_int8(),
+        ComputePath("onnx", "int8"): not gpu and processor.has_int8() and has_onnx,
+        ComputePath("torch", "bf16"): gpu.has_bf16 if gpu else processor.has_bf16(),
         ComputePath("torch", "fp32"): True,
         ComputePath("onnx", "fp32"): engine == "onnx",
         ComputePath("onnx", "int4"): False,
@@ -47,25 +49,6 @@ def candidates(options: EngineOptions, on_cuda: bool) -> list[ComputePath]:
     return [path for path in paths if path in fastest.values()]
 
 
-def uses_cuda(options: EngineOptions) -> bool:
-    if options.device != "auto" or not processor.has_nvidia_driver():
-        return options.device == "cuda"
-    if options.engine == "onnx":
-        require_onnx_runtime()
-        from sightserve.engines.onnx.sessions import has_cuda
-
-        return has_cuda()
-    import torch
-
-    return torch.cuda.is_available()
-
-
 def require_onnx_runtime() -> None:
     if not importlib.util.find_spec("onnxruntime"):
         raise StartupError("The ONNX engine needs ONNX Runtime. Install sightserve[cpu] or sightserve[gpu].")
-
-
-def _cuda_has_bf16() -> bool:
-    import torch
-
-    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)

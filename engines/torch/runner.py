@@ -26,7 +26,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 class TorchRunner:
     def __init__(self, family: Family, options: EngineOptions, calibration: Path | None = None) -> None:
         """The options name a precision. int8 needs the folder that `write_profiles` filled."""
-        device, precision = _choose_device(options), options.precision
+        device, precision = choose_device(options), options.precision
         self._kernels = kernels = _choose_kernels(precision, device, calibration)
         self._spec = spec = DecoderSpec.of(family.decoder_config())
         shape, on_host = kernels.kv_shape(spec), device.type == "cpu"
@@ -94,7 +94,7 @@ def _to_host(tensor: Tensor) -> Floats:
     return tensor.to("cpu", torch.float32).numpy()
 
 
-def _choose_device(options: EngineOptions) -> torch.device:
+def choose_device(options: EngineOptions) -> torch.device:
     has_cuda = options.device != "cpu" and torch.cuda.is_available()
     if options.device == "cuda" and not has_cuda:
         raise StartupError("--device cuda was asked for, but torch finds no CUDA device.")

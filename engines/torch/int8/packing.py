@@ -64,19 +64,18 @@ class PackedWeights:
 
         def in_panels(rows: Tensor) -> Tensor:
             """[outputs, n] -> [panels, LANES, n]. A gated panel is half gates, and half what they gate."""
-            rows = rows.unflatten(0, (num_parts, -1))
+            rows = rows.reshape(num_parts, self.num_outputs, -1)
             if missing := padded(self.num_outputs) - self.num_outputs:
                 rows = F.pad(rows, (0, 0, 0, missing))
-            return rows.unflatten(1, (-1, LANES // num_parts)).transpose(0, 1).flatten(1, 2)
+            return torch.unflatten(rows, 1, (-1, LANES // num_parts)).transpose(0, 1).flatten(1, 2)
 
         def widened(channels: Tensor) -> Tensor:
             return F.pad(channels, (0, width - num_inputs)) if width > num_inputs else channels
 
-        # With the signs scrambled, no common pattern of inputs can pile up in one mixed channel.
         weight = weight.float()
-        smoothing = inputs.smoothing_by_energy(weight) * torch.from_numpy(
-            np.random.default_rng(0).choice(np.float32([-1, 1]), num_inputs)
-        )
+        # With the signs scrambled, no common pattern of inputs can pile up in one mixed channel.
+        signs = 1 - 2 * torch.randint(2, [num_inputs], generator=torch.Generator().manual_seed(0))
+        smoothing = inputs.smoothing_by_energy(weight) * signs
         smoothed = in_panels(widened(weight)) * widened(smoothing)
         blocks = (smoothed.view(-1, linear.MIXED) @ _UNMIX).view(len(smoothed), LANES, -1, block)
         scales = torch.maximum(blocks.amax(3), -blocks.amin(3)).clamp_(min=1e-20) / 127

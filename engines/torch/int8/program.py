@@ -67,11 +67,11 @@ class Program:
         stages, num_threads = np.array(self._stages, np.int64), torch.get_num_threads()
         linears, attentions = _table(self._linears, LINEAR), _table(self._attentions, ATTENTION)
         head, capacity = (attentions[name].max(initial=LANES) for name in ("padded_head", "capacity"))
-        capacity = max(capacity, linears["block"].max())
+        capacity = max(capacity, linears["block"].max(initial=0))
         # Rows whose distance is a power of two would all fall into the same lines of the cache.
         widths = head, LANES, capacity + LANES, max(head, capacity) // 2 + LANES
-        *floats, packed = (torch.zeros(num_threads * ROWS, width).numpy() for width in widths)
-        scratch = Scratch(*floats, packed.view(np.int32))
+        heads, bounds, scores, packed = (torch.zeros(num_threads * ROWS, width).numpy() for width in widths)
+        scratch = Scratch(heads, bounds, scores, packed.view(np.int32))
 
         def execute(places: Places) -> None:
             counters = execution.new_counters(len(stages), num_threads)

@@ -4,6 +4,7 @@ Arithmetic on them broadcasts as NumPy's does. Nothing is reordered, so a row's 
 rows beside it. The functions here can be called only from compiled code, and check no bounds.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -21,7 +22,9 @@ ROWS, LANES = 6, 32  # the shape of a product: with its running total, it fills 
 NATIVE_LANES = 16
 
 
-class _BFloat(ir.Type):  # LLVM has it, but llvmlite has no name for it
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, but llvmlite has no name for it."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
@@ -29,10 +32,11 @@ class _BFloat(ir.Type):  # LLVM has it, but llvmlite has no name for it
 F32, BF16, I32 = ir.FloatType(), _BFloat(), ir.IntType(32)
 
 # Kernels allocate nothing, and counting references to their arrays would cost more than some of them do.
-kernel: Callable[[Operation], Operation] = njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True)
+_KERNEL_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True}
+kernel: Callable[[Operation], Operation] = njit(**_KERNEL_OPTIONS)
 
 
-class Vectors(types.Type):
+class Vectors(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Value, rows: int, lanes: int) -> None:
         self.dtype, self.rows, self.lanes = dtype, rows, lanes
         super().__init__(f"Vectors({dtype}, {rows}, {lanes})")
@@ -42,7 +46,7 @@ class Vectors(types.Type):
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Value, kind: Vectors) -> None:
         row = ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes)
-        super().__init__(manager, kind, ir.ArrayType(row, kind.rows))
+        super().__init__(manager, kind, ir.ArrayType(row, kind.rows))  # type: ignore[no-untyped-call]
 
 
 def primitive(definition: Operation) -> Operation:
@@ -219,10 +223,10 @@ def _bf16_dot(builder: Value, total: Value, left: Value, right: Value, is_native
             return call(builder, name, total.type, total, *(builder.bitcast(x, halves) for x in pairs))
 
         return _natively(builder, emit, total, right, left)
-    for extract in (lambda x: builder.and_(x, x.type(-1 << 16)), lambda x: builder.shl(x, x.type(16))):
-        total = _math("fmuladd")(
-            builder, *(builder.bitcast(extract(x), total.type) for x in (left, right)), total
-        )
+    upper = [builder.and_(x, x.type(-1 << 16)) for x in (left, right)]
+    lower = [builder.shl(x, x.type(16)) for x in (left, right)]
+    for factors in (upper, lower):
+        total = _math("fmuladd")(builder, *(builder.bitcast(x, total.type) for x in factors), total)
     return total
 
 
@@ -232,11 +236,13 @@ def dot(_: Value, total: Value, left: Value, right: Value) -> Value:
 
     For an integer total each word holds four int8, unsigned on the right. For a float one it holds two bf16.
     """
-    emit, feature = (_int8_dot, "avx512vnni") if total.dtype == types.int32 else (_bf16_dot, "avx512bf16")
+    emit: Operation = _int8_dot if total.dtype == types.int32 else _bf16_dot
 
     def generate(context: Value, *rest: Value) -> Value:
-        is_native = _has(context, feature)
-        return _by_row(total, lambda *x: emit(*x, is_native), total, left, right)[1](context, *rest)
+        is_native = _has(context, "avx512vnni" if emit is _int8_dot else "avx512bf16")
+        return _by_row(total, functools.partial(emit, is_native=is_native), total, left, right)[1](
+            context, *rest
+        )
 
     return total(total, left, right), generate
 

@@ -1,0 +1,20 @@
+"""Finding out whether to compute on a GPU, without loading a library where there is plainly none."""
+
+from sightserve.engines import processor
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.preparation.paths import Gpu, require_onnx_runtime
+
+
+def find_gpu(options: EngineOptions) -> Gpu | None:
+    if options.device == "cpu" or (options.device == "auto" and not processor.has_nvidia_driver()):
+        return None
+    if options.engine == "onnx" or (options.engine == "auto" and options.precision in ("int8", "int4")):
+        require_onnx_runtime()
+        from sightserve.engines.onnx.runner import runs_on_cuda
+
+        return Gpu(has_bf16=False) if runs_on_cuda(options) else None
+    import torch
+
+    from sightserve.engines.torch.runner import choose_device
+
+    return Gpu(torch.cuda.is_bf16_supported(False)) if choose_device(options).type == "cuda" else None
