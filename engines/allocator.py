@@ -13,6 +13,11 @@ def reuse_large_buffers() -> None:
     Call it after loading: buffers of passing weights would leave gigabytes of holes between lasting ones.
     """
     if _LIBC:
-        _LIBC.malloc_trim(0)
         _LIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that every version accepts
         _LIBC.mallopt(_TRIM_THRESHOLD, 256 << 20)
+
+
+def release_free_pages() -> None:
+    """Lasting things such as cached embeddings land between passing buffers, and keep their holes apart."""
+    if _LIBC:
+        _LIBC.malloc_trim(0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from sightserve.engines.allocator import reuse_large_buffers
+from sightserve.engines.allocator import release_free_pages, reuse_large_buffers
 from sightserve.engines.devices import find_gpu
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
@@ -30,6 +30,7 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
     elif options.engine == "torch":
         raise StartupError(f"{folder} holds an ONNX model, which --engine torch cannot run.")
     runner, family = open_runner(folder, prepared, options), family_of(folder)
+    release_free_pages()
     reuse_large_buffers()
     try:
         _warm_up(family, runner)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 from sightserve.engines import pipes
+from sightserve.engines.allocator import release_free_pages
 from sightserve.engines.contract import Load, Request
 from sightserve.engines.decoding.choice import Choice
 from sightserve.engines.decoding.step_loop import Addressed, StepLoop, failure
@@ -21,6 +22,7 @@ from sightserve.engines.options import EngineOptions
 INTAKE_THREADS = 4
 # A chunk costs the server and the client more than it shows anyone, where tokens come faster than this.
 TEXT_INTERVAL_SECONDS = 0.02
+RELEASE_INTERVAL_SECONDS = 10
 # llguidance recurses along a grammar's references, and an overflow would take every request with it.
 # This holds the deepest grammar that fits the limit on size. Only the part in use costs memory.
 STACK_BYTES = 1024 * MIB
@@ -52,12 +54,15 @@ class Worker:
         pipes.send(self._outbound, self._intake.info)
 
         loop = StepLoop(runner, options.encoder_cache_mb * MIB)
-        text_due = 0.0
+        text_due = release_due = 0.0
         while True:
             self._take_mail(loop)
             events = loop.step() if loop.has_work else []
             if (now := time.monotonic()) >= text_due:
                 events, text_due = events + loop.take_text(), now + TEXT_INTERVAL_SECONDS
+            if now >= release_due:
+                release_free_pages()
+                release_due = now + RELEASE_INTERVAL_SECONDS
             if events or loop.load != self._load:
                 self._load = loop.load
                 self._report(events)

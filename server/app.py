@@ -16,7 +16,7 @@ from sightserve.server.chat.wire import ChatRequest, JsonObject
 from sightserve.server.errors import handle_errors
 from sightserve.server.prompting import PromptWriter
 from sightserve.server.request_ids import RequestIds
-from sightserve.server.sse import event_stream
+from sightserve.server.sse import EventStream
 
 
 def create_app(engine: Engine, model_names: list[str]) -> ASGIApp:
@@ -74,7 +74,7 @@ def create_app(engine: Engine, model_names: list[str]) -> ASGIApp:
         assert isinstance(verdict, Accepted)
         reply = Reply(request, verdict, events, model_names[0], info.fingerprint)
         if body.stream:
-            return event_stream(reply.chunks(body.stream_options.include_usage))
+            return EventStream(reply.chunks(body.stream_options.include_usage))
         return JSONResponse(await reply.whole())
 
     return RequestIds(app)

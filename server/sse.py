@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.responses import StreamingResponse
+from starlette.types import Send
 
 from sightserve.engines.errors import EngineError, RequestError
 from sightserve.server.errors import describe
@@ -13,9 +14,22 @@ from sightserve.server.errors import describe
 PING_SECONDS = 10.0  # proxies drop a silent connection, and a CPU may take long over a prompt
 
 
-def event_stream(chunks: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
-    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-    return StreamingResponse(_with_pings(_events(chunks)), media_type="text/event-stream", headers=headers)
+class EventStream(StreamingResponse):
+    def __init__(self, chunks: AsyncIterator[dict[str, Any]]) -> None:
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        super().__init__(_events(chunks), media_type="text/event-stream", headers=headers)
+
+    async def stream_response(self, send: Send) -> None:
+        async def ping() -> None:
+            while True:
+                await asyncio.sleep(PING_SECONDS)
+                await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})
+
+        pinging = asyncio.create_task(ping())
+        try:
+            await super().stream_response(send)
+        finally:
+            pinging.cancel()
 
 
 async def _events(chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
@@ -25,19 +39,6 @@ async def _events(chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
     except (RequestError, EngineError) as error:
         yield _data(describe(error).body)  # the status has gone out, but clients raise on this shape
     yield "data: [DONE]\n\n"
-
-
-async def _with_pings(events: AsyncIterator[str]) -> AsyncIterator[str]:
-    while True:
-        coming = asyncio.ensure_future(anext(events, None))
-        try:
-            while not (await asyncio.wait([coming], timeout=PING_SECONDS))[0]:
-                yield ": ping\n\n"
-        finally:
-            coming.cancel()
-        if (event := coming.result()) is None:
-            return
-        yield event
 
 
 def _data(content: dict[str, Any]) -> str:

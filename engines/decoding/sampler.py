@@ -1,5 +1,6 @@
 """Logits to a token, and to logprobs."""
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +19,9 @@ HEAT_SIZE = 256
 class Sampler:
     def __init__(self, settings: Sampling, choice: int, prompt: list[Token], unused_ids: range) -> None:
         self._settings = settings
-        self._stream = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64, choice
+        seed = secrets.randbits(64) if settings.seed is None else settings.seed % 2**64
+        self._bits = np.random.Philox([seed, choice])
+        self._first_state, self._generator = self._bits.state, np.random.Generator(self._bits)
         self._unused = slice(unused_ids.start, unused_ids.stop)
         self._counts = Counter[int]()  # of the answer's tokens
         penalised = prompt if settings.repetition_penalty != 1 else []
@@ -38,7 +41,7 @@ class Sampler:
         scores = self._adjusted(logits)
         scores[self._unused] = -np.inf
         if allowed is not None:
-            scores = np.where(allowed, scores, np.float32(-np.inf))
+            np.putmask(scores, ~allowed, -np.inf)
         if avoid:
             without = scores.copy()
             without[list(avoid)] = -np.inf
@@ -50,13 +53,12 @@ class Sampler:
         if self._settings.temperature < 1e-5:
             return best
         scores -= scores[best]
-        scores /= np.float32(self._settings.temperature)
-        weights = self._truncated(np.exp(scores, out=scores))
+        if self._settings.temperature != 1:
+            scores *= 1 / self._settings.temperature
         # Seed, choice and position alone decide the draws: forcing, drafts and batch mates cannot shift them.
-        generator = np.random.default_rng([*self._stream, position])
-        # First a heat, then a token in it: a few hundred draws instead of one for the whole vocabulary.
-        start = HEAT_SIZE * _race(np.add.reduceat(weights, np.arange(0, len(weights), HEAT_SIZE)), generator)
-        return start + _race(weights[start : start + HEAT_SIZE], generator)
+        self._bits.state = self._first_state
+        self._bits.advance(position << 128)
+        return self._draw(np.exp(scores, out=scores))
 
     def _adjusted(self, logits: Floats) -> Floats:
         settings, scores = self._settings, logits.copy()
@@ -72,48 +74,51 @@ class Sampler:
             scores[list(settings.logit_bias)] += list(settings.logit_bias.values())
         return scores
 
-    def _truncated(self, weights: Floats) -> Floats:
-        """Zero what top-k, top-p and min-p exclude. The best token weighs 1."""
+    def _draw(self, weights: Floats) -> int:
+        """The best token weighs 1."""
         settings = self._settings
-        floor = np.float32(settings.min_p)
-        if settings.top_k:
-            ranked = _highest(weights, settings.top_k)
-            mass = settings.top_p * float(ranked.sum()) if settings.top_p < 1 else np.inf
-            floor = max(floor, _nucleus_floor(ranked, mass))
-        elif settings.top_p < 1:
-            total = float(weights.sum())
-            # All lighter tokens together weigh less than what is cut off, so they need no sorting.
-            heavy = weights[weights >= min((1 - settings.top_p) * total / len(weights), 1)]
-            floor = max(floor, _nucleus_floor(np.sort(heavy)[::-1], settings.top_p * total))
-        if floor:
-            weights *= weights >= floor
-        return weights
+        if 0 < settings.top_k < len(weights):
+            weights *= weights >= np.partition(weights, -settings.top_k)[-settings.top_k]
+        heats = _heat_sums(weights)
+        nucleus = settings.top_p * heats.sum()
+        while True:
+            # First a heat, then a token in it: a few hundred draws instead of one for each token.
+            start = HEAT_SIZE * self._race(heats)
+            token_id = start + self._race(weights[start : start + HEAT_SIZE])
+            weight = weights[token_id]
+            if weight == 1 or (settings.top_p == 1 and weight >= settings.min_p):
+                return token_id
+            # Drawing again after a token that is cut off spares sorting, and leaves the others' odds alone.
+            weights *= weights > weight
+            heats = _heat_sums(weights)
+            if weight >= settings.min_p and heats.sum() < nucleus:
+                return token_id
+
+    def _race(self, weights: Floats) -> int:
+        """Unlike one draw on the weights' running sum, a race's winner seldom hangs on their last bits."""
+        return int((weights / (self._generator.standard_exponential(len(weights)) + 1e-30)).argmax())
 
 
-def _race(weights: Floats, generator: np.random.Generator) -> int:
-    """Each gets a random time. Unlike one draw on their running sum, the winner seldom hangs on last bits."""
-    return int((weights / (generator.standard_exponential(len(weights)) + 1e-30)).argmax())
+def _heat_sums(weights: Floats) -> Floats:
+    sums: Floats = np.add.reduceat(weights, np.arange(0, len(weights), HEAT_SIZE))
+    return sums
 
 
-def _highest(values: Floats, count: int) -> Floats:
-    """In falling order."""
-    count = min(count, len(values))
-    return np.sort(np.partition(values, -count)[-count:])[::-1]
-
-
-def _nucleus_floor(ranked: Floats, mass: float) -> np.float32:
-    """The weight at which a running sum reaches `mass`."""
-    return np.float32(ranked[min(int(ranked.cumsum(dtype=np.float64).searchsorted(mass)), len(ranked) - 1)])
+def _highest(values: Floats, count: int) -> list[int]:
+    """The places of the highest values, best first. So many heats' peaks bound them, which spares a sort."""
+    peaks = np.maximum.reduceat(values, np.arange(0, len(values), HEAT_SIZE))
+    places = np.flatnonzero(values >= (np.sort(peaks)[-count] if count <= len(peaks) else -np.inf))
+    best: list[int] = places[np.argsort(-values[places], kind="stable")[:count]].tolist()
+    return best
 
 
 def logprobs_of(logits: Floats, token_id: int, num_best: int, vocabulary: Vocabulary) -> TokenLogprobs:
     """The model's own: before temperature, penalties and masks."""
-    peak = logits.max()
-    log_total = float(peak + np.log(np.exp(logits - peak).sum()))
-
-    def entry(token_id: int) -> Logprob:
-        return Logprob(vocabulary.bytes_of(token_id), float(logits[token_id]) - log_total)
-
-    best = np.flatnonzero(logits >= _highest(logits, num_best)[-1]).tolist() if num_best else []
-    best.sort(key=lambda token_id: -logits[token_id])
-    return TokenLogprobs(entry(token_id), [entry(other) for other in best[:num_best]])
+    best = _highest(logits, num_best) if num_best else []
+    peak = float(logits[best[0]] if best else logits.max())
+    shifted = logits - peak
+    log_total = peak + math.log(np.exp(shifted, out=shifted).sum())
+    chosen, *others = (
+        Logprob(vocabulary.bytes_of(token), float(logits[token]) - log_total) for token in [token_id, *best]
+    )
+    return TokenLogprobs(chosen, others)

@@ -36,7 +36,7 @@ _KERNEL_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cp
 kernel: Callable[[Operation], Operation] = njit(**_KERNEL_OPTIONS)
 
 
-class Vectors(types.Type):  # type: ignore[misc]
+class Vectors(types.Type):
     def __init__(self, dtype: Value, rows: int, lanes: int) -> None:
         self.dtype, self.rows, self.lanes = dtype, rows, lanes
         super().__init__(f"Vectors({dtype}, {rows}, {lanes})")
