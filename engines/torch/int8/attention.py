@@ -22,6 +22,7 @@ from sightserve.engines.torch.int8.vectors import (
     matrix_at,
     maximum,
     minimum,
+    prefetch,
     row_maxima,
     row_sums,
     store,
@@ -29,6 +30,7 @@ from sightserve.engines.torch.int8.vectors import (
 )
 
 FILED_TOKENS, ATTENDING_TOKENS = LANES, 8 * ROWS  # in one task
+LOOK_AHEAD_ROWS = 64
 
 _FIELDS = "qkv qkv_width y y_width keys values capacity heads kv_heads head_size padded_head window is_causal"
 ATTENTION = np.dtype([(name, "i8") for name in _FIELDS.split()])
@@ -128,6 +130,7 @@ def attend(layer: Value, task: int, places: Places, scratch: Scratch, thread: in
         for channel in range(0, size, LANES):
             mixed = filled(0, ROWS, LANES)
             for pair in range(start // 2, (stop + 1) // 2):
+                _look_ahead(values, pair, channel)
                 mixed = dot(
                     mixed, load(scratch.packed, own, pair, ROWS, 1), load(values, pair, channel, 1, LANES)
                 )
@@ -146,6 +149,7 @@ def _score(layer: Value, keys: Value, columns: range, scratch: Scratch, own: int
     for column in columns:
         scores, page = filled(0, ROWS, LANES), column // LANES * layer.padded_head // 2
         for pair in range(layer.head_size // 2):
+            _look_ahead(keys, page + pair, 0)
             scores = dot(
                 scores, load(scratch.packed, own, pair, ROWS, 1), load(keys, page + pair, 0, 1, LANES)
             )
@@ -158,6 +162,13 @@ def _score(layer: Value, keys: Value, columns: range, scratch: Scratch, own: int
         store(scratch.scores, own, column, scores, ROWS)
         peaks = maximum(peaks, scores)
     return row_maxima(peaks)
+
+
+@kernel
+def _look_ahead(cache: Value, row: int, column: int) -> None:
+    address = np.int64(cache.ctypes.data) + 4 * ((row + LOOK_AHEAD_ROWS) * cache.shape[1] + column)
+    prefetch(address)
+    prefetch(address + 2 * LANES)
 
 
 @kernel

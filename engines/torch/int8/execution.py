@@ -49,6 +49,12 @@ def _offer_core(_: Value) -> Value:
 
 
 @kernel
+def _share(num_tasks: int, thread: int, num_threads: int) -> int:
+    """The first task that is the thread's own."""
+    return -(-num_tasks * thread // num_threads)
+
+
+@kernel
 def _work(
     thread: int,
     stages: Indices,
@@ -72,7 +78,7 @@ def _work(
         num_done = 0
         for turn in range(num_threads):
             owner = (thread + turn) % num_threads
-            start, end = -(-num_tasks * owner // num_threads), -(-num_tasks * (owner + 1) // num_threads)
+            start, end = _share(num_tasks, owner, num_threads), _share(num_tasks, owner + 1, num_threads)
             while start + _read(counters[stage, owner]) < end:
                 task = start + _fetch_and_add(counters[stage, owner], 1)
                 if task >= end:
@@ -80,7 +86,12 @@ def _work(
                 if kind == ROUND:
                     linear.round_inputs(linears[index], task, num_tokens, scratch.scores[thread * ROWS :])
                 elif kind == MULTIPLY:
-                    linear.multiply(linears[index], task, num_tokens)
+                    upcoming = linear.panel_address(linears[index], task + 1)
+                    if task + 1 == end:
+                        following = linears[(index + 1) % len(linears)]
+                        first = _share(linear.count_products(following, num_tokens), thread, num_threads)
+                        upcoming = linear.panel_address(following, first)
+                    linear.multiply(linears[index], task, num_tokens, upcoming)
                 elif kind == FILE:
                     attention.file_tokens(attentions[index], task, places, scratch, thread)
                 else:

@@ -1,7 +1,8 @@
 """A linear layer in two stages: round the input to int8, then multiply.
 
 Weights and inputs both have a scale for each block of channels, and an input's scales are its token's own.
-Weights lie in panels of `LANES` outputs, in the order in which they are read.
+Weights lie in panels of `LANES` outputs, in the order in which they are read: each block's levels, four to a
+word, and then its scales.
 """
 
 import numpy as np
@@ -36,7 +37,7 @@ WEIGHT_ZERO = 128  # the instruction wants one side unsigned
 ROUNDED_ROWS, MULTIPLIED_ROWS = 8, 32 * ROWS  # in one task
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 
-_ADDRESSES = "x y levels steps offsets weights scales bias gain shift".split()
+_ADDRESSES = "x y levels steps offsets weights bias gain shift".split()
 _SIZES = "num_inputs x_width y_width block num_panels norm is_gated adds_to_y".split()
 LINEAR = np.dtype(
     [*((name, "i8") for name in _ADDRESSES + _SIZES), ("eps", "f4"), ("slope", "f4"), ("cubic", "f4")],
@@ -100,15 +101,15 @@ def count_products(layer: Value, num_tokens: int) -> int:
 
 
 @kernel
-def multiply(layer: Value, task: int, num_tokens: int) -> None:
+def multiply(layer: Value, task: int, num_tokens: int, upcoming: int) -> None:
     """One panel of outputs for a band of tokens, with bias, activation and residual."""
     band, panel = divmod(task, layer.num_panels)
     y, bias = matrix_at(layer.y, layer.y_width, np.float32), matrix_at(layer.bias, LANES, np.float32)
     rows = range(band * MULTIPLIED_ROWS, min((band + 1) * MULTIPLIED_ROWS, num_tokens), ROWS)
-    for row in rows:
-        total = _product(layer, row, panel, (row - rows.start) // ROWS, len(rows)) + load(
-            bias, panel, 0, 1, LANES
-        )
+    # Memory must stay busy while this panel is used over and over, so each turn fetches its share of the next.
+    pace, share = -(-4 * LANES // len(rows)), (panel_address(layer, 1) - layer.weights) // len(rows)
+    for turn, row in enumerate(rows):
+        total = _product(layer, row, panel, upcoming + turn * share, pace) + load(bias, panel, 0, 1, LANES)
         if layer.is_gated:
             gated = self_gated(left_half(total), layer.slope, layer.cubic) * right_half(total)
             store(y, row, panel * LANES // 2, gated, num_tokens - row)
@@ -121,27 +122,35 @@ def multiply(layer: Value, task: int, num_tokens: int) -> None:
 
 
 @kernel
-def _product(layer: Value, row: int, panel: int, turn: int, num_turns: int) -> Value:
-    num_words, num_blocks, block_words = layer.x_width // 4, layer.x_width // layer.block, layer.block // 4
-    levels = matrix_at(layer.levels, num_words, np.int32)
+def panel_address(layer: Value, task: int) -> int:
+    num_rows = layer.x_width // 4 + layer.x_width // layer.block
+    return int(layer.weights + 4 * LANES * num_rows * (task % layer.num_panels))
+
+
+@kernel
+def _product(layer: Value, row: int, panel: int, upcoming: int, pace: int) -> Value:
+    """Meanwhile, fetch `pace` bytes from the address `upcoming` for each row of weights that is read."""
+    num_blocks, block_words = layer.x_width // layer.block, layer.block // 4
+    levels = matrix_at(layer.levels, layer.x_width // 4, np.int32)
     steps = matrix_at(layer.steps, num_blocks, np.float32)
     offsets = matrix_at(layer.offsets, num_blocks, np.int32)
-    weights = matrix_at(layer.weights + 4 * panel * num_words * LANES, LANES, np.int32)
-    scales = matrix_at(layer.scales + 4 * panel * num_blocks * LANES, LANES, np.float32)
-    # Memory must stay busy while a panel is used over and over, so each turn fetches its share of the next.
-    pace = -(-LANES // num_turns)
-    ahead = num_words * (LANES + turn * pace)
+    weights = matrix_at(panel_address(layer, panel), LANES, np.int32)
+    scales = matrix_at(panel_address(layer, panel), LANES, np.float32)
     total = filled(0, ROWS, LANES)
     for block in range(num_blocks):
         sums = filled(load(offsets, row, block, ROWS, 1), ROWS, LANES)
-        for word in range(block * block_words, (block + 1) * block_words, 2):
-            prefetch(weights, 0, ahead)
-            prefetch(weights, 0, ahead + pace // 2)
-            sums = dot(sums, load(levels, row, word, ROWS, 1), load(weights, word, 0, 1, LANES))
-            prefetch(weights, 0, ahead + pace)
-            prefetch(weights, 0, ahead + pace + pace // 2)
-            sums = dot(sums, load(levels, row, word + 1, ROWS, 1), load(weights, word + 1, 0, 1, LANES))
-            ahead += 2 * pace
-        scaled = as_float(sums) * load(scales, block, 0, 1, LANES)
+        for word in range(block * block_words, (block + 1) * block_words):
+            sums = dot(sums, load(levels, row, word, ROWS, 1), load(weights, word + block, 0, 1, LANES))
+            upcoming = _fetch(upcoming, pace)
+        scaled = as_float(sums) * load(scales, (block + 1) * block_words + block, 0, 1, LANES)
         total = multiply_add(scaled, load(steps, row, block, ROWS, 1), total)
+        upcoming = _fetch(upcoming, pace)
     return total
+
+
+@kernel
+def _fetch(address: int, num_bytes: int) -> int:
+    """Up to two cache lines."""
+    prefetch(address)
+    prefetch(address + num_bytes // 2)
+    return address + num_bytes

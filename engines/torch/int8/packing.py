@@ -78,12 +78,11 @@ class PackedWeights:
         smoothing = inputs.smoothing_by_energy(weight) * signs
         smoothed = in_panels(widened(weight)) * widened(smoothing)
         blocks = (smoothed.view(-1, linear.MIXED) @ _UNMIX).view(len(smoothed), LANES, -1, block)
-        scales = torch.maximum(blocks.amax(3), -blocks.amin(3)).clamp_(min=1e-20) / 127
-        levels = blocks.div_(scales[..., None]).add_(linear.WEIGHT_ZERO + 0.5).to(torch.uint8)
+        scales = torch.maximum(blocks.amax(3, True), -blocks.amin(3, True)).clamp_(min=1e-20) / 127
+        levels = blocks.div_(scales).add_(linear.WEIGHT_ZERO + 0.5).to(torch.uint8)
         gain, shift = (norm.weight, norm.bias) if norm else (torch.ones(1), None)
         tensors = {
-            "weights": levels.flatten(2).view(torch.int32).transpose(1, 2),  # [panels, words, LANES]
-            "scales": scales.transpose(1, 2),  # [panels, blocks, LANES]
+            "weights": torch.cat([levels.view(torch.int32), scales.view(torch.int32)], 3).permute(0, 2, 3, 1),
             "bias": in_panels((weight @ inputs.means + (0 if bias is None else bias.float()))[:, None]),
             "gain": widened(gain / smoothing),
             "shift": widened(((0 if shift is None else shift) - inputs.means) / smoothing),

@@ -302,14 +302,13 @@ def store(_: Value, matrix: Value, row: Value, column: Value, x: Value, num_rows
 
 
 @primitive
-def prefetch(_: Value, matrix: Value, row: Value, column: Value) -> Value:
-    def generate(context: Value, builder: Value, signature: Value, arguments: Value) -> None:
-        (pointer,) = _row_pointers(context, builder, signature, arguments, Vectors(matrix.dtype, 1, 1))
-        to_read, into_second_level, as_data = I32(0), I32(2), I32(1)
-        address = builder.bitcast(pointer, cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, to_read, into_second_level, as_data)
+def prefetch(_: Value, address: Value) -> Value:
+    def generate(context: Value, builder: Value, _: Value, arguments: Value) -> None:
+        to_read, into_first_level, as_data = I32(0), I32(3), I32(1)
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, to_read, into_first_level, as_data)
 
-    return types.none(matrix, row, column), generate
+    return types.none(types.intp), generate
 
 
 @primitive
