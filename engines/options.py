@@ -25,7 +25,7 @@ class EngineOptions(BaseModel):
         None, description="bound on the KV cache; by default 1024, or 6144 tokens' worth if that is more"
     )
     encoder_cache_mb: PositiveInt = Field(256, description="bound on the embeddings of encoded tiles")
-    max_sequences: PositiveInt = Field(16, description="most answers being written at once")
+    max_sequences: PositiveInt = Field(32, description="most answers being written at once")
     step_tokens: PositiveInt | None = Field(
         None, description="most tokens computed in one step; by default set by the model's size"
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from sightserve.engines.prompt import Media
 from sightserve.engines.tiles import Layout, Span
 
-CAPACITY_BYTES = 96 << 20
+CAPACITY_BYTES = 64 << 20
 
 
 class PictureCache:

@@ -32,6 +32,7 @@ class Traits:
     can_reuse_prefix: bool = True
     gives_all_logits: bool = True  # or just those of a row's last token
     encodes_by_tile: bool = True
+    batches_neighbours: bool = False  # rows share a call only with those in slots nearby
     cheap_tokens: int = 0  # a step of this many takes little longer than a step of one, so drafts may fill it
 
 

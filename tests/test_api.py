@@ -318,7 +318,12 @@ def test_a_slow_stream_pings_and_a_late_failure_is_an_error_event(monkeypatch):
         raise EngineError("Broken.")
 
     async def collect():
-        return [event async for event in sse.event_stream(chunks()).body_iterator]
+        sent = asyncio.Queue()
+        await sse.EventStream(chunks()).stream_response(sent.put)
+        bodies = [sent.get_nowait().get("body") for _ in range(sent.qsize())]
+        await asyncio.sleep(0.05)
+        assert sent.empty()
+        return [body.decode() for body in bodies if body]
 
     monkeypatch.setattr(sse, "PING_SECONDS", 0.01)
     first, *_, data, error, _ = asyncio.run(collect())

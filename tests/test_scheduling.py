@@ -31,6 +31,7 @@ def test_any_traffic_through_any_caches_gives_the_plain_answers(vocabulary, seed
         rng.randint(1, 5), 64, rng.choice([64, 100, 400]), rng.choice([1, 3, 16, 64]), rng.randint(1, 2)
     )
     traits = {name: rng.random() < 0.8 for name in ("can_chunk", "can_reuse_prefix", "gives_all_logits")}
+    traits["batches_neighbours"] = rng.random() < 0.5
     script = rng.choice([logits_after, stuttering])
     runner = ScriptedRunner(
         limits, script, short_rope_limit=rng.choice([None, 20]), cheap_tokens=rng.choice([0, 6]), **traits
@@ -107,6 +108,19 @@ def test_a_short_question_does_not_wait_for_an_earlier_picture(vocabulary):
     question = bench.add(prompt_of(*range(30)), **greedy(1))
     bench.step()
     assert bench.answers[question, 0].finished and len(bench.runner.encoded) == 1
+
+
+def test_running_sequences_move_together_and_cached_prompts_survive_it(vocabulary):
+    bench = Bench(vocabulary, ScriptedRunner(batches_neighbours=True))
+    for token in range(4):
+        bench.answer(prompt_of(*[token] * 9), **greedy(1))
+    for token in range(4, 7):
+        bench.add(prompt_of(token), **greedy(3))
+    bench.drain()
+    assert sorted(row.slot for row in bench.runner.steps[-1]) == [0, 1, 2]
+    assert [bench.answer(prompt_of(*[n] * 9), **greedy(1)).finished.cached_tokens for n in range(4)] == [
+        9
+    ] * 4
 
 
 def test_a_full_cache_makes_requests_wait(vocabulary):

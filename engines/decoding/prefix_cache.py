@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sightserve.engines.decoding.sequence import Sequence
-from sightserve.engines.runner import Limits
+from sightserve.engines.runner import Traits
 from sightserve.engines.tiles import Floats, Token
 
 MAX_OUTCOME_ROWS = 16
+MIN_CACHED_PROMPTS = 16
 
 
 class Keep(NamedTuple):
@@ -43,11 +44,14 @@ class Slot:
 
 
 class PrefixCache:
-    def __init__(self, limits: Limits, can_reuse: bool) -> None:
+    def __init__(self, traits: Traits) -> None:
+        limits = traits.limits
         self.running: dict[Sequence, Slot] = {}  # oldest first
         self._idle = [Slot(index) for index in range(limits.num_slots)]  # least recently used first
         self._capacity = limits.kv_tokens
-        self._can_reuse = can_reuse
+        self._can_reuse = traits.can_reuse_prefix
+        self._packs = traits.batches_neighbours and traits.can_reuse_prefix
+        self._max_cached = max(MIN_CACHED_PROMPTS, limits.num_slots // 2)
         self._moves: list[Keep] = []
 
     @property
@@ -68,6 +72,8 @@ class PrefixCache:
             slot = source
         else:
             slot = next((slot for slot in spare if not slot.length), spare[0])
+            if self._packs:
+                self._bring_to_front(slot)
         self._idle.remove(slot)
         self.running[sequence] = slot
         if source in self._idle:
@@ -95,8 +101,9 @@ class PrefixCache:
     def evict(self) -> None:
         """Empty the least recently used idle slots until they fit beside the running ones."""
         excess = sum(slot.length for slot in self._idle) - self.unclaimed
-        for slot in self._idle:
-            if excess > 0 and slot.length:
+        cached = [slot for slot in self._idle if slot.length]
+        for age, slot in enumerate(cached):
+            if excess > 0 or len(cached) - age > self._max_cached:
                 excess -= slot.length
                 slot.tokens, slot.length, slot.outcome = [], 0, None
                 self._moves.append(Keep(slot.index, slot.index, 0))
@@ -105,6 +112,13 @@ class PrefixCache:
         """What the runner must do, in order, for its memory to match these books."""
         moves, self._moves = self._moves, []
         return moves
+
+    def _bring_to_front(self, slot: Slot) -> None:
+        """Trade places with the first idle slot, whose tokens move out of the way."""
+        first = min(self._idle, key=lambda other: other.index)
+        if first is not slot:
+            self._moves.append(Keep(slot.index, first.index, first.length))
+            slot.index, first.index = first.index, slot.index
 
     def _best_match(self, sequence: Sequence, long_rope: bool) -> tuple[Slot | None, int]:
         best, longest = None, 0

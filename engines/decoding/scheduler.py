@@ -42,7 +42,7 @@ class Plan:
 class Scheduler:
     def __init__(self, traits: Traits, encoder_cache: EncoderCache) -> None:
         self._traits = traits
-        self._slots = PrefixCache(traits.limits, traits.can_reuse_prefix)
+        self._slots = PrefixCache(traits)
         self._encoder_cache = encoder_cache
         self._waiting: list[Sequence] = []
 

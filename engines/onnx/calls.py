@@ -12,11 +12,12 @@ import numpy as np
 
 from sightserve.engines.onnx.config import DecoderInputs
 from sightserve.engines.onnx.sessions import Array
-from sightserve.engines.runner import FlatBatch, Row
+from sightserve.engines.runner import FlatBatch, Limits, Row
 
 # Only our own graphs take these: tokens per slot, and the way from flat tokens to a rectangle and back.
 QUERY_LENGTHS, PAD_INDEX, UNPAD_INDEX = "query_seqlens", "pad_index", "unpad_index"
 MAX_PADDED_TOKENS = 1024
+MAX_DUMMIES = 3  # between two rows; more cost as much as a call of their own
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class Call:
 class Caller(ABC):
     """Keeps each slot's length, which a call must state even for slots that merely lie in its way."""
 
-    def __init__(self, names: DecoderInputs, num_slots: int, short_rope_limit: int | None) -> None:
-        self.lengths = [0] * num_slots
+    def __init__(self, names: DecoderInputs, limits: Limits, short_rope_limit: int | None) -> None:
+        self.lengths = [0] * limits.num_slots
+        self._context_length = limits.context_length
         self._names = names
         self._short_rope_limit = short_rope_limit
 
@@ -94,10 +96,14 @@ class RectangleCaller(Caller):
         first = group[0]
         if len(row.token_ids) > 1 or len(first.token_ids) > 1 or row.long_rope != first.long_rope:
             return False
-        # A longer dummy would cost more than the rows do, and could tip the call into the long rope factors.
-        width = max(member.end for member in [*group, row])
-        ends = {other.slot: other.end for other in step}
-        return all(ends.get(slot, self.lengths[slot]) < width for slot in range(group[-1].slot + 1, row.slot))
+        # A far longer dummy would cost more than the rows. None may tip the call into the long rope factors.
+        rope_limit = None if row.long_rope else self._short_rope_limit
+        width = 2 * max(member.end for member in [*group, row])
+        width = min(width, self._context_length, rope_limit or width)
+        ends, between = {other.slot: other.end for other in step}, range(group[-1].slot + 1, row.slot)
+        return len(between) <= MAX_DUMMIES and all(
+            ends.get(slot, self.lengths[slot]) < width for slot in between
+        )
 
     def _feeds(self, rows: list[Row], slots: range) -> tuple[FlatBatch, dict[str, Array]]:
         by_slot, names = {row.slot: row for row in rows}, self._names

@@ -53,7 +53,7 @@ class OnnxRunner:
         short_rope_limit = manifest.short_rope_limit if manifest else _short_rope_limit(folder, settings)
         is_ragged = QUERY_LENGTHS in pipeline.inputs
         caller = RaggedCaller if is_ragged else RectangleCaller if pipeline.in_place else SoloCaller
-        self._caller = caller(decoder.inputs, limits.num_slots, short_rope_limit)
+        self._caller = caller(decoder.inputs, limits, short_rope_limit)
         pipeline.check(set(self._caller.call([Row(0, 0, [0], num_logits=1)]).feeds))
 
         # Attention wants room for a row's padding as well as its tokens.
@@ -68,6 +68,7 @@ class OnnxRunner:
             can_reuse_prefix=on_host,  # the runtime offers no copy between parts of a device's tensors
             gives_all_logits=pipeline.gives_all_logits,
             encodes_by_tile=not self._vision or self._vision.by_tile,
+            batches_neighbours=caller is RectangleCaller,
             cheap_tokens=CHEAP_TOKENS if is_ragged else 0,  # other graphs take a row of several tokens alone
         )
 

@@ -106,7 +106,7 @@ def multiply(layer: Value, task: int, num_tokens: int, upcoming: int) -> None:
     band, panel = divmod(task, layer.num_panels)
     y, bias = matrix_at(layer.y, layer.y_width, np.float32), matrix_at(layer.bias, LANES, np.float32)
     rows = range(band * MULTIPLIED_ROWS, min((band + 1) * MULTIPLIED_ROWS, num_tokens), ROWS)
-    # Memory must stay busy while this panel is used over and over, so each turn fetches its share of the next.
+    # Memory must stay busy while a panel is used over and over, so each turn fetches its share of the next.
     pace, share = -(-4 * LANES // len(rows)), (panel_address(layer, 1) - layer.weights) // len(rows)
     for turn, row in enumerate(rows):
         total = _product(layer, row, panel, upcoming + turn * share, pace) + load(bias, panel, 0, 1, LANES)
