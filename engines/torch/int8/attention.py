@@ -115,6 +115,9 @@ def attend(layer: Value, task: int, places: Places, scratch: Scratch, thread: in
     qkv, y = matrix_at(layer.qkv, layer.qkv_width, np.float32), matrix_at(layer.y, layer.y_width, np.float32)
     keys, values = _cache(layer, places.slots[places.runs[run]], kv_head)
     halves = matrix_at(scratch.packed.ctypes.data, 2 * scratch.packed.shape[1], np.uint16)
+    for row in range(-LOOK_AHEAD_ROWS, 0):
+        _look_ahead(keys, row, 0)
+        _look_ahead(values, row, 0)
     end = places.runs[run + 1] * group
     for first in range(places.runs[run] * group, end, ROWS):
         for row in range(ROWS):
