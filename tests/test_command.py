@@ -37,7 +37,6 @@ def test_every_preset_is_valid():
         (["serve", "--max-sequences", "0"], "max_sequences"),
         (["serve", "--config", "absent.toml"], "absent.toml"),
         (["serve", "."], "config.json"),
-        (["serve", "checkpoint", "--engine", "torch", "--precision", "int4"], "--engine onnx"),
         (["serve", "checkpoint", "--context-length", "513", "--precision", "fp32"], "512"),
         (["serve", "onnx", "--engine", "torch"], "cannot run"),
         (["serve", "onnx", "--precision", "int8"], "holds fp32"),

@@ -62,7 +62,7 @@ def _prepared(store: Store, path: ComputePath) -> Path | None:
     if path.engine == "onnx":
         require_onnx_runtime()
         return store.folder("exports", path.precision, lambda folder: _export(checkpoint, folder, path))
-    if path.precision == "int8":
+    if path.precision in ("int8", "int4"):
         job = "torch.calibration:write_profiles"
         return store.folder("calibrations", "inputs", lambda folder: run_in_child(job, checkpoint, folder))
     return None

@@ -7,8 +7,6 @@ from sightserve.engines import processor
 from sightserve.engines.errors import StartupError
 from sightserve.engines.options import EngineOptions, Precision
 
-_PRECISIONS = {"torch": ("fp32", "bf16", "int8"), "onnx": ("fp32", "int8", "int4")}
-
 
 class ComputePath(NamedTuple):
     engine: Literal["torch", "onnx"]
@@ -28,9 +26,8 @@ class Gpu(NamedTuple):
 def candidates(options: EngineOptions, gpu: Gpu | None) -> list[ComputePath]:
     """Only the last can be taken without a check: it is what was asked for, or else fp32."""
     engine, precision = options.engine, options.precision
-    if engine != "auto" and precision not in ("auto", *_PRECISIONS[engine]):
-        other = "onnx" if engine == "torch" else "torch"
-        raise StartupError(f"The {engine} engine does not run {precision}. Use --engine {other}.")
+    if (engine, precision) == ("onnx", "bf16"):
+        raise StartupError("The ONNX engine runs fp32, int8 and int4. For bf16, use --engine torch.")
     has_onnx = engine == "onnx" or bool(importlib.util.find_spec("onnxruntime"))
     is_fast = {
         ComputePath("torch", "int8"): not gpu and processor.has_wide_int8(),
@@ -38,6 +35,7 @@ def candidates(options: EngineOptions, gpu: Gpu | None) -> list[ComputePath]:
         ComputePath("torch", "bf16"): gpu.has_bf16 if gpu else processor.has_bf16(),
         ComputePath("torch", "fp32"): True,
         ComputePath("onnx", "fp32"): engine == "onnx",
+        ComputePath("torch", "int4"): precision == "int4" and not gpu and processor.has_wide_int8(),
         ComputePath("onnx", "int4"): False,
     }
     paths = [path for path in is_fast if engine in ("auto", path.engine)]

@@ -39,7 +39,7 @@ class CpuKernels(Kernels):
         return has_onednn and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
 
     def bare_linear(self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None) -> Linear:
-        return PackedLinear(self.place(weight), None if bias is None else self.place(bias), activation)
+        return PackedLinear(weight.to(self.dtype), None if bias is None else self.place(bias), activation)
 
     def attend_to_all(self, qkv: Tensor, num_heads: int) -> Tensor:
         """Head by head, so that the scores stay in cache. In bf16 that halves the fused kernel's time."""

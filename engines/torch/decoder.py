@@ -46,7 +46,9 @@ class Embedding(nn.Module):
     def __init__(self, family: Family, weights: Weights, kernels: Kernels) -> None:
         super().__init__()
         # Left in the checkpoint's type: widening a few rows costs less than storing all of them wide.
-        self.table = nn.Buffer(weights[f"{family.decoder_prefix}.embed_tokens.weight"].to(kernels.device))
+        self.table = nn.Buffer(
+            weights[f"{family.decoder_prefix}.embed_tokens.weight"].to(kernels.device, copy=True)
+        )
         self.dtype = kernels.dtype
 
     def forward(self, input_ids: Tensor) -> Tensor:

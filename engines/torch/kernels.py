@@ -92,7 +92,7 @@ class Kernels:
         self.device = device
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype)
+        return tensor.to(self.device, self.dtype, copy=True)
 
     def linear(
         self,

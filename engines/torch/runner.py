@@ -25,7 +25,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 class TorchRunner:
     def __init__(self, family: Family, options: EngineOptions, calibration: Path | None = None) -> None:
-        """The options name a precision. int8 needs the folder that `write_profiles` filled."""
+        """The options name a precision. An integer one needs the folder that `write_profiles` filled."""
         device, precision = choose_device(options), options.precision
         self._kernels = kernels = _choose_kernels(precision, device, calibration)
         self._spec = spec = DecoderSpec.of(family.decoder_config())
@@ -62,7 +62,9 @@ class TorchRunner:
     def encode(self, tiles: list[Tile]) -> list[Floats]:
         assert self._tower
         pixel_values = torch.from_numpy(np.concatenate([tile.pixel_values() for tile in tiles]))
-        return [_to_host(rows) for rows in self._tower(self._kernels.place(pixel_values))]
+        return [
+            _to_host(rows) for rows in self._tower(pixel_values.to(self._kernels.device, self._kernels.dtype))
+        ]
 
     @torch.inference_mode()
     def run(self, rows: list[Row]) -> dict[int, Floats]:
@@ -102,11 +104,13 @@ def choose_device(options: EngineOptions) -> torch.device:
 
 
 def _choose_kernels(precision: Precision, device: torch.device, calibration: Path | None) -> Kernels:
-    if precision != "int8":
+    if precision in DTYPES:
         return kernels_for(DTYPES[precision], device)
     if device.type != "cpu":
-        raise StartupError("The torch engine runs int8 on the CPU only. Use --device cpu, or --engine onnx.")
+        raise StartupError(
+            f"The torch engine runs {precision} on the CPU only. Use --device cpu, or --engine onnx."
+        )
     from sightserve.engines.torch.int8.kernels import Int8Kernels  # only this path needs Numba
 
     assert calibration
-    return Int8Kernels(load_profiles(calibration))
+    return Int8Kernels(load_profiles(calibration), decoder_bits=4 if precision == "int4" else 8)

@@ -44,7 +44,8 @@ class InputProfile(NamedTuple):
 
     def smoothing_by_energy(self, weight: Tensor) -> Tensor:
         """The same, where inputs are first centred and mixed, which leaves no peaks."""
-        return (self.deviations / weight.square().mean(0).sqrt().clamp(min=SMALLEST)).sqrt()
+        energies = torch.stack([rows.float().square().sum(0) for rows in weight.split(128)]).sum(0)
+        return (self.deviations / (energies / len(weight)).sqrt().clamp(min=SMALLEST)).sqrt()
 
 
 def peaks_of(rows: Tensor) -> Tensor:

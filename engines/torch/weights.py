@@ -28,9 +28,9 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._files:
             raise StartupError(f"The checkpoint in {self._folder} has no tensor '{name}'.")
-        # The file is mapped anew each time: pages of a lasting map would double the resident size.
+        # The file is mapped anew each time, and callers keep only copies: a lasting map would stay resident.
         with open_weights(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name).clone()
+            tensor: Tensor = file.get_tensor(name)
         if self._bar is not None:
             self._bar.update(tensor.nbytes)
         return tensor

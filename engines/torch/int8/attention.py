@@ -11,21 +11,18 @@ from numpy.typing import NDArray
 
 from sightserve.engines.tiles import Floats, Indices
 from sightserve.engines.torch.int8.functions import LOG2_E, exp2
+from sightserve.engines.torch.int8.memory import load, matrix_at, prefetch, store
+from sightserve.engines.torch.int8.products import dot
 from sightserve.engines.torch.int8.vectors import (
     LANES,
     ROWS,
     Value,
-    dot,
     filled,
     kernel,
-    load,
-    matrix_at,
     maximum,
     minimum,
-    prefetch,
     row_maxima,
     row_sums,
-    store,
     where_positive,
 )
 

@@ -19,11 +19,12 @@ from sightserve.engines.torch.smoothing import InputProfile
 
 
 class Int8Kernels(Kernels):
-    def __init__(self, profiles: Iterable[InputProfile]) -> None:
+    def __init__(self, profiles: Iterable[InputProfile], decoder_bits: int = 8) -> None:
         """`profiles` has an entry for each linear layer, in the order of building."""
         super().__init__(torch.float32, torch.device("cpu"))
         self.program: Program  # the one being recorded
         self._profiles = iter(profiles)
+        self._decoder_bits = decoder_bits
         self._arena = Arena()
 
     def linear(
@@ -34,8 +35,8 @@ class Int8Kernels(Kernels):
         activation: str | None = None,
         norm: Norm | None = None,
     ) -> nn.Module:
-        inputs = next(self._profiles)
-        return _Linear(self, PackedWeights(role, weight, bias, activation, norm, inputs, self._arena))
+        inputs, bits = next(self._profiles), self._decoder_bits if role == Role.DECODER else 8
+        return _Linear(self, PackedWeights(role, bits, weight, bias, activation, norm, inputs, self._arena))
 
     def fuse(self, network: nn.Module) -> nn.Module:
         return _Fused(self, network)

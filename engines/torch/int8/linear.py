@@ -1,44 +1,43 @@
 """A linear layer in two stages: round the input to int8, then multiply.
 
 Weights and inputs both have a scale for each block of channels, and an input's scales are its token's own.
-Weights lie in panels of `LANES` outputs, in the order in which they are read: each block's levels, four to a
-word, and then its scales.
+Before rounding, inputs are centred and smoothed, and each `MIXED` channels are mixed by a Hadamard matrix,
+which spreads any outlier over all of them. The weights hold the inverse of all that.
+
+Weights lie in panels of `LANES` outputs, in the order in which they are read: each block's levels, and then
+its scales. Levels are unsigned, as the instruction wants. A word holds four of 8 bits, or eight of 4.
 """
 
 import numpy as np
 
 from sightserve.engines.torch.int8.functions import self_gated
+from sightserve.engines.torch.int8.memory import load, matrix_at, prefetch, store
+from sightserve.engines.torch.int8.products import dot, high_nibbles, low_nibbles
 from sightserve.engines.torch.int8.vectors import (
     LANES,
     ROWS,
     Value,
     absolute,
     as_float,
-    dot,
     filled,
     hadamard,
     kernel,
     left_half,
-    load,
-    matrix_at,
     maximum,
     multiply_add,
     nearest,
-    prefetch,
     right_half,
     row_maxima,
     row_sums,
     square_root,
-    store,
 )
 
 MIXED = 64  # channels that are mixed together. Every buffer is padded with zeros to a multiple of this.
-WEIGHT_ZERO = 128  # the instruction wants one side unsigned
 ROUNDED_ROWS, MULTIPLIED_ROWS = 8, 32 * ROWS  # in one task
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 
 _ADDRESSES = "x y levels steps offsets weights bias gain shift".split()
-_SIZES = "num_inputs x_width y_width block num_panels norm is_gated adds_to_y".split()
+_SIZES = "num_inputs x_width y_width bits block num_panels norm is_gated adds_to_y".split()
 LINEAR = np.dtype(
     [*((name, "i8") for name in _ADDRESSES + _SIZES), ("eps", "f4"), ("slope", "f4"), ("cubic", "f4")],
     align=True,
@@ -78,7 +77,7 @@ def round_inputs(layer: Value, task: int, num_tokens: int, spare: Value) -> None
                 store(levels, row, index * block + column, rounded, 1)
                 total += rounded
             store(steps, row, index, step, 1)
-            store(offsets, row, index, row_sums(total) * -WEIGHT_ZERO, 1)
+            store(offsets, row, index, row_sums(total) * -(1 << layer.bits - 1), 1)
 
 
 @kernel
@@ -123,28 +122,35 @@ def multiply(layer: Value, task: int, num_tokens: int, upcoming: int) -> None:
 
 @kernel
 def panel_address(layer: Value, task: int) -> int:
-    num_rows = layer.x_width // 4 + layer.x_width // layer.block
+    num_rows = layer.x_width * layer.bits // 32 + layer.x_width // layer.block
     return int(layer.weights + 4 * LANES * num_rows * (task % layer.num_panels))
 
 
 @kernel
 def _product(layer: Value, row: int, panel: int, upcoming: int, pace: int) -> Value:
-    """Meanwhile, fetch `pace` bytes from the address `upcoming` for each row of weights that is read."""
+    """Meanwhile, fetch `pace` bytes from the address `upcoming` for each line of weights that is read."""
     num_blocks, block_words = layer.x_width // layer.block, layer.block // 4
     levels = matrix_at(layer.levels, layer.x_width // 4, np.int32)
     steps = matrix_at(layer.steps, num_blocks, np.float32)
     offsets = matrix_at(layer.offsets, num_blocks, np.int32)
     weights = matrix_at(panel_address(layer, panel), LANES, np.int32)
     scales = matrix_at(panel_address(layer, panel), LANES, np.float32)
-    total = filled(0, ROWS, LANES)
+    total, line = filled(0, ROWS, LANES), 0
     for block in range(num_blocks):
-        sums = filled(load(offsets, row, block, ROWS, 1), ROWS, LANES)
-        for word in range(block * block_words, (block + 1) * block_words):
-            sums = dot(sums, load(levels, row, word, ROWS, 1), load(weights, word + block, 0, 1, LANES))
-            upcoming = _fetch(upcoming, pace)
-        scaled = as_float(sums) * load(scales, (block + 1) * block_words + block, 0, 1, LANES)
+        sums, first = filled(load(offsets, row, block, ROWS, 1), ROWS, LANES), block * block_words
+        if layer.bits == 8:
+            for word in range(first, first + block_words):
+                sums = dot(sums, load(levels, row, word, ROWS, 1), load(weights, line, 0, 1, LANES))
+                line, upcoming = line + 1, _fetch(upcoming, pace)
+        else:
+            for word in range(first, first + block_words, 2):
+                pairs = load(weights, line, 0, 1, LANES)
+                sums = dot(sums, load(levels, row, word, ROWS, 1), low_nibbles(pairs))
+                sums = dot(sums, load(levels, row, word + 1, ROWS, 1), high_nibbles(pairs))
+                line, upcoming = line + 1, _fetch(upcoming, pace)
+        scaled = as_float(sums) * load(scales, line, 0, 1, LANES)
         total = multiply_add(scaled, load(steps, row, block, ROWS, 1), total)
-        upcoming = _fetch(upcoming, pace)
+        line, upcoming = line + 1, _fetch(upcoming, pace)
     return total
 
 

@@ -1,4 +1,4 @@
-"""A linear layer's weights, rounded to int8 and laid out for the kernels."""
+"""A linear layer's weights, rounded and laid out for the kernels."""
 
 import functools
 import math
@@ -25,6 +25,7 @@ CURVES: dict[str | None, tuple[float, float]] = {
 }
 CURVES["gelu"] = CURVES["gelu_pytorch_tanh"]  # within 0.0005
 _UNMIX = functools.reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]]) / 2] * int(math.log2(linear.MIXED)))
+PIECE_SIZE = 1 << 18
 ARENA_BYTES, ALIGNMENT = 256 << 20, 64
 
 
@@ -38,19 +39,23 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def hold(self, tensor: Tensor) -> Tensor:
-        size = padded(tensor.nbytes, ALIGNMENT)
+    def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             memory = torch.from_numpy(np.empty(max(size, ARENA_BYTES) + ALIGNMENT, np.uint8))
             self._free = memory[-memory.data_ptr() % ALIGNMENT :]
-        own, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        own, self._free = self._free[:size], self._free[padded(size, ALIGNMENT) :]
+        return own.view(dtype).view(shape)
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        return self.take(tensor.dtype, *tensor.shape).copy_(tensor)
 
 
 class PackedWeights:
     def __init__(
         self,
         role: Role,
+        bits: int,
         weight: Tensor,
         bias: Tensor | None,
         activation: str | None,
@@ -63,39 +68,56 @@ class PackedWeights:
         width, block = padded(num_inputs), math.gcd(padded(num_inputs), BLOCKS[role])
 
         def in_panels(rows: Tensor) -> Tensor:
-            """[outputs, n] -> [panels, LANES, n]. A gated panel is half gates, and half what they gate."""
-            rows = rows.reshape(num_parts, self.num_outputs, -1)
-            if missing := padded(self.num_outputs) - self.num_outputs:
-                rows = F.pad(rows, (0, 0, 0, missing))
-            return torch.unflatten(rows, 1, (-1, LANES // num_parts)).transpose(0, 1).flatten(1, 2)
+            """[outputs, n] -> [panels, parts, LANES / parts, n]. A gated panel is half gates, half gated."""
+            rows = _widened(rows.reshape(num_parts, self.num_outputs, -1), axis=1)
+            return torch.unflatten(rows, 1, (-1, LANES // num_parts)).transpose(0, 1)
 
-        def widened(channels: Tensor) -> Tensor:
-            return F.pad(channels, (0, width - num_inputs)) if width > num_inputs else channels
-
-        weight = weight.float()
         # With the signs scrambled, no common pattern of inputs can pile up in one mixed channel.
         signs = 1 - 2 * torch.randint(2, [num_inputs], generator=torch.Generator().manual_seed(0))
-        smoothing = inputs.smoothing_by_energy(weight) * signs
-        smoothed = in_panels(widened(weight)) * widened(smoothing)
-        blocks = (smoothed.view(-1, linear.MIXED) @ _UNMIX).view(len(smoothed), LANES, -1, block)
-        scales = torch.maximum(blocks.amax(3, True), -blocks.amin(3, True)).clamp_(min=1e-20) / 127
-        levels = blocks.div_(scales).add_(linear.WEIGHT_ZERO + 0.5).to(torch.uint8)
+        smoothing, panels = inputs.smoothing_by_energy(weight) * signs, in_panels(weight)
+        words = arena.take(torch.int32, len(panels), width // block, block * bits // 32 + 1, LANES)
+        biases = arena.hold(in_panels(torch.zeros(len(weight)) if bias is None else bias.float()).flatten(1))
+        # A few panels at a time, so that the passes over them stay in cache.
+        for start in range(0, len(panels), step := max(PIECE_SIZE // (LANES * width), 1)):
+            piece = panels[start : start + step].float().flatten(1, 2)  # [panels, LANES, inputs]
+            biases[start : start + step] += piece @ inputs.means
+            mixed = _widened(piece * smoothing).reshape(-1, linear.MIXED) @ _UNMIX
+            words[start : start + step] = _rounded(mixed.view(len(piece), LANES, -1, block), bits).permute(
+                0, 2, 3, 1
+            )
+
         gain, shift = (norm.weight, norm.bias) if norm else (torch.ones(1), None)
-        tensors = {
-            "weights": torch.cat([levels.view(torch.int32), scales.view(torch.int32)], 3).permute(0, 2, 3, 1),
-            "bias": in_panels((weight @ inputs.means + (0 if bias is None else bias.float()))[:, None]),
-            "gain": widened(gain / smoothing),
-            "shift": widened(((0 if shift is None else shift) - inputs.means) / smoothing),
+        self._tensors = {
+            "weights": words,
+            "bias": biases,
+            "gain": arena.hold(_widened(gain / smoothing)),
+            "shift": arena.hold(_widened(((0 if shift is None else shift) - inputs.means) / smoothing)),
         }
-        self._tensors = {name: arena.hold(tensor) for name, tensor in tensors.items()}
         slope, cubic = CURVES[activation]
         self.fields: dict[str, Any] = {name: tensor.data_ptr() for name, tensor in self._tensors.items()} | {
             "num_inputs": num_inputs,
+            "bits": bits,
             "block": block,
-            "num_panels": len(levels),
+            "num_panels": len(panels),
             "norm": linear.NO_NORM if not norm else linear.RMS_NORM if shift is None else linear.LAYER_NORM,
             "eps": norm.eps if norm else 0,
             "is_gated": num_parts == 2,
             "slope": slope,
             "cubic": cubic,
         }
+
+
+def _widened(tensor: Tensor, axis: int = -1) -> Tensor:
+    missing = padded(tensor.shape[axis]) - tensor.shape[axis]
+    return F.pad(tensor.movedim(axis, -1), (0, missing)).movedim(-1, axis) if missing else tensor
+
+
+def _rounded(blocks: Tensor, bits: int) -> Tensor:
+    """[..., block] -> [..., words]: the levels, and then their scale."""
+    zero, highest, lowest = 1 << (bits - 1), blocks.amax(-1, True), blocks.amin(-1, True)
+    # The largest magnitude maps to the lowest level, which has no positive counterpart.
+    scales = torch.where(highest > -lowest, highest, lowest.clamp(max=-1e-20)) / -zero
+    levels = blocks.div_(scales).add_(zero + 0.5).clamp_(0, 2 * zero - 1).to(torch.uint8).view(torch.int32)
+    if bits == 4:
+        levels = levels[..., ::2] | levels[..., 1::2] << 4
+    return torch.cat([levels, scales.view(torch.int32)], dim=-1)
