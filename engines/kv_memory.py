@@ -51,7 +51,7 @@ def plan_limits(
         raise StartupError(f"--kv-cache-mb {options.kv_cache_mb} holds only {kv_tokens} tokens of context.")
     context = wanted or min(model_context, kv_tokens)
     if on_host:
-        # A step should take no longer than a tile, since running streams wait for it.
+        # Enough to outweigh reading the weights. More would only make newcomers wait.
         step_tokens = 512 if hidden_size <= 1024 else 128
         return Limits(options.max_sequences, context, kv_tokens, options.step_tokens or step_tokens)
     # Device memory is not paged on demand, so there every slot costs a whole context.

@@ -94,11 +94,12 @@ def test_a_stream_gets_a_token_in_every_step_while_a_picture_comes_in(vocabulary
     bench = Bench(vocabulary, ScriptedRunner(replace(ROOMY, step_tokens=8)))
     stream = bench.add(prompt_of(5), **greedy(100))
     newcomer = bench.add(prompt_of(*[(shade,) for shade in range(10)], *range(40)), **greedy(1))
-    for step in range(1, 31):
+    for step in range(1, 41):
         num_encoded = len(bench.runner.encoded)
         bench.step()
         assert len(bench.answers[stream, 0].logprobs) == step
-        assert len(bench.runner.encoded) == num_encoded or len(bench.runner.steps[-1]) == 1
+        prompt_tokens = sum(len(row.token_ids) for row in bench.runner.steps[-1]) - 1
+        assert prompt_tokens <= (3 if len(bench.runner.encoded) == num_encoded else 0)
     assert bench.answers[newcomer, 0].finished
 
 

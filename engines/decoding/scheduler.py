@@ -15,7 +15,9 @@ from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.runner import Traits
 from sightserve.engines.tiles import Floats, Tile
 
-SHARE_BESIDE_TILES = 1 / 8  # of a step's tokens: enough that a short question need not wait for a picture
+# Shares of a step's tokens that prompts may take.
+SHARE_BESIDE_STREAMS = 3 / 8  # about as long as a tile takes
+SHARE_BESIDE_TILES = 1 / 8  # enough that a short question need not wait for a picture
 
 
 class Chunk(NamedTuple):
@@ -63,10 +65,12 @@ class Scheduler:
         self._preempt()
         self._admit()
         plan = Plan(self._slots.take_moves())
-        budget = self._traits.limits.step_tokens
+        budget = step_tokens = self._traits.limits.step_tokens
         for sequence in sorted(self._slots.running, key=_turn):
             if budget <= 0:
                 break
+            if sequence.is_in_prompt and plan.chunks and not plan.chunks[0].sequence.is_in_prompt:
+                budget = min(budget, math.ceil(SHARE_BESIDE_STREAMS * step_tokens))
             slot = self._slots.running[sequence]
             end = len(sequence.tokens)
             if sequence.num_computed == end and slot.outcome:
@@ -83,7 +87,7 @@ class Scheduler:
                 plan.chunks.append(Chunk(sequence, end, slot.index, slot.long_rope, []))
                 budget -= end - sequence.num_computed
             if plan.tiles:
-                budget = min(budget, int(SHARE_BESIDE_TILES * self._traits.limits.step_tokens))
+                budget = min(budget, int(SHARE_BESIDE_TILES * step_tokens))
         self._add_drafts(plan)
         return plan
 

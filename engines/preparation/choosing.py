@@ -28,9 +28,8 @@ def prepare(checkpoint: Path, options: EngineOptions, gpu: Gpu | None) -> tuple[
     *on_trial, last = candidates(options, gpu)
     machine = "cuda" if gpu else processor.signature()
     for path in on_trial:
-        if path.precision == stored_precision(checkpoint) or _accepts(
-            path, _verdict(store, path, options, machine)
-        ):
+        is_own_type = path.precision == stored_precision(checkpoint)
+        if is_own_type or _accepts(path, _verdict(store, path, options, machine)):
             return _prepared(store, path), path.applied_to(options)
     return _prepared(store, last), last.applied_to(options)
 

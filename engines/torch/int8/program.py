@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -65,6 +66,8 @@ class Program:
     @functools.cached_property
     def _execute(self) -> Callable[[Places], None]:
         stages, num_threads = np.array(self._stages, np.int64), torch.get_num_threads()
+        # Numba and torch share OpenMP's threads, which would be made anew whenever their number changed.
+        numba.set_num_threads(min(num_threads, numba.get_num_threads()))
         linears, attentions = _table(self._linears, LINEAR), _table(self._attentions, ATTENTION)
         head, capacity = (attentions[name].max(initial=LANES) for name in ("padded_head", "capacity"))
         capacity = max(capacity, linears["block"].max(initial=0))
