@@ -23,12 +23,6 @@ def has_bf16() -> bool:
     return bool(_flags() & {"avx512_bf16", "amx_bf16"})
 
 
-def has_int8() -> bool:
-    """Without a dot-product instruction, x86 sums int8 products in 16 bits, where they saturate."""
-    is_apple_silicon = platform.machine() == "arm64"
-    return is_apple_silicon or bool(_flags() & {"avx512_vnni", "avx_vnni", "asimddp"})
-
-
 def has_wide_int8() -> bool:
     """The instruction and the registers that the torch engine's int8 kernels are shaped for."""
     return "avx512_vnni" in _flags()
