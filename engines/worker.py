@@ -22,7 +22,7 @@ from sightserve.engines.options import EngineOptions
 INTAKE_THREADS = 4
 # A chunk costs the server and the client more than it shows anyone, where tokens come faster than this.
 TEXT_INTERVAL_SECONDS = 0.02
-RELEASE_INTERVAL_SECONDS = 10
+RELEASE_INTERVAL_SECONDS = 3
 # llguidance recurses along a grammar's references, and an overflow would take every request with it.
 # This holds the deepest grammar that fits the limit on size. Only the part in use costs memory.
 STACK_BYTES = 1024 * MIB
