@@ -2,13 +2,15 @@
 
 from sightserve.engines import processor
 from sightserve.engines.options import EngineOptions
-from sightserve.engines.preparation.paths import Gpu, require_onnx_runtime
+from sightserve.engines.preparation.paths import Gpu, has_onnx_runtime, require_onnx_runtime
 
 
 def find_gpu(options: EngineOptions) -> Gpu | None:
-    if options.device == "cpu" or (options.device == "auto" and not processor.has_nvidia_driver()):
+    if options.device == "cpu" or (options.device == "auto" and not processor.may_have_gpu()):
         return None
     if options.engine == "onnx" or (options.engine == "auto" and options.precision in ("int8", "int4")):
+        if options.device == "auto" and not has_onnx_runtime():
+            return None
         require_onnx_runtime()
         from sightserve.engines.onnx.runner import runs_on_cuda
 

@@ -28,5 +28,6 @@ def has_wide_int8() -> bool:
     return "avx512_vnni" in _flags()
 
 
-def has_nvidia_driver() -> bool:
-    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))  # the latter under WSL
+def may_have_gpu() -> bool:
+    """Whether there is a driver of NVIDIA's, of AMD's, or of Windows under WSL."""
+    return any(Path("/dev", device).exists() for device in ("nvidiactl", "kfd", "dxg"))

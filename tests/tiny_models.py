@@ -56,7 +56,9 @@ def save_tiny_model(kind, tokenizer_folder, folder, spread=0.15, **sizes):
 def int8_runner(checkpoint, calibration, **options):
     write_profiles(checkpoint, calibration)
     return TorchRunner(
-        family_of(checkpoint), EngineOptions(precision="int8", device="cpu", **options), calibration
+        family_of(checkpoint),
+        EngineOptions(precision="int8", device="cpu", data_dir=calibration, **options),
+        calibration,
     )
 
 

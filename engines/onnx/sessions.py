@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.onnx.config import Graph, refusal
-from sightserve.engines.processor import has_nvidia_driver
 
 Array = NDArray[Any]
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -80,7 +79,7 @@ class Session:
 
 def has_cuda() -> bool:
     """The GPU wheel lists the provider whether or not there is a device."""
-    return CUDA in ort.get_available_providers() and has_nvidia_driver()
+    return CUDA in ort.get_available_providers() and Path("/dev/nvidiactl").exists()
 
 
 def _providers(listed: Any, device: str | None, key: str) -> list[tuple[str, dict[str, str]]]:

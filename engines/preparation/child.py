@@ -36,7 +36,7 @@ def _do_job() -> None:
     except StartupError as error:
         pipes.send(outbound, error)
     except Exception as error:  # some settings show as wrong only when the weights meet them
-        pipes.send(outbound, StartupError(f"The model cannot be prepared: {error}"))
+        pipes.send(outbound, StartupError(f"The model cannot be prepared: {error}."))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,13 @@ from sightserve.engines.families import family_of
 from sightserve.engines.model_files import is_onnx_folder, stored_precision
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.child import run_in_child
-from sightserve.engines.preparation.paths import ComputePath, Gpu, candidates, require_onnx_runtime
+from sightserve.engines.preparation.paths import (
+    ComputePath,
+    Gpu,
+    candidates,
+    has_onnx_runtime,
+    require_onnx_runtime,
+)
 from sightserve.engines.preparation.store import Store, appearing_whole
 from sightserve.engines.preparation.verdicts import Verdict
 
@@ -28,9 +34,12 @@ def prepare(checkpoint: Path, options: EngineOptions, gpu: Gpu | None) -> tuple[
     *on_trial, last = candidates(options, gpu)
     machine = "cuda" if gpu else processor.signature()
     for path in on_trial:
-        is_own_type = path.precision == stored_precision(checkpoint)
-        if is_own_type or _accepts(path, _verdict(store, path, options, machine)):
-            return _prepared(store, path), path.applied_to(options)
+        try:
+            is_own_type = path.precision == stored_precision(checkpoint)
+            if is_own_type or _accepts(path, _verdict(store, path, options, machine)):
+                return _prepared(store, path), path.applied_to(options)
+        except StartupError as error:
+            log.warning("%s could not be checked: %s Taking the next precision up.", path, error)
     return _prepared(store, last), last.applied_to(options)
 
 
@@ -45,7 +54,10 @@ def export(checkpoint: Path, folder: Path, options: EngineOptions) -> None:
     try:
         with appearing_whole(folder.resolve()) as partial:
             for path in on_trial:
-                require_onnx_runtime()
+                if not has_onnx_runtime():
+                    raise StartupError(
+                        "Checking int8 needs sightserve[cpu]. Install it, or name a --precision."
+                    )
                 _export(checkpoint, partial, path)
                 if _accepts(path, _check(checkpoint, partial, path, options)):
                     return

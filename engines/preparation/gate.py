@@ -26,7 +26,10 @@ ANSWER_TOKENS = 80
 def check(checkpoint: Path, prepared: Path | None, options: EngineOptions) -> Verdict:
     cases = trials.questions() + (trials.pictures() if family_of(checkpoint).modalities else [])
     # Limits that the operator has set for serving must not narrow the check.
-    options = EngineOptions(**options.model_dump(include={"engine", "precision", "device"}))
+    kept = {"engine", "precision", "device", "data_dir"}
+    if options.device == "cuda":
+        kept.add("kv_cache_mb")  # which is allocated whole there, and may be all that fits
+    options = EngineOptions(**options.model_dump(include=kept))
     return Comparison(checkpoint, open_runner(checkpoint, prepared, options), cases).verdict()
 
 

@@ -28,7 +28,7 @@ def candidates(options: EngineOptions, gpu: Gpu | None) -> list[ComputePath]:
     engine, precision = options.engine, options.precision
     if (engine, precision) == ("onnx", "bf16"):
         raise StartupError("The ONNX engine runs fp32, int8 and int4. For bf16, use --engine torch.")
-    has_onnx = engine == "onnx" or bool(importlib.util.find_spec("onnxruntime"))
+    has_onnx = engine == "onnx" or has_onnx_runtime()
     is_fast = {
         ComputePath("torch", "int8"): not gpu and processor.has_wide_int8(),
         ComputePath("onnx", "int8"): not gpu
@@ -48,6 +48,10 @@ def candidates(options: EngineOptions, gpu: Gpu | None) -> list[ComputePath]:
     return [path for path in paths if path in fastest.values()]
 
 
+def has_onnx_runtime() -> bool:
+    return bool(importlib.util.find_spec("onnxruntime"))
+
+
 def require_onnx_runtime() -> None:
-    if not importlib.util.find_spec("onnxruntime"):
+    if not has_onnx_runtime():
         raise StartupError("The ONNX engine needs ONNX Runtime. Install sightserve[cpu] or sightserve[gpu].")

@@ -1,5 +1,6 @@
 """Runs a checkpoint in torch."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families.base import Family
 from sightserve.engines.kv_memory import HostKV, KVShape, plan_limits
-from sightserve.engines.options import EngineOptions, Precision
+from sightserve.engines.options import EngineOptions
 from sightserve.engines.runner import CHEAP_TOKENS, FlatBatch, Row, Traits, split_logits
 from sightserve.engines.tiles import Floats, Tile
 from sightserve.engines.torch.cpu_kernels import kernels_for
@@ -27,7 +28,7 @@ class TorchRunner:
     def __init__(self, family: Family, options: EngineOptions, calibration: Path | None = None) -> None:
         """The options name a precision. An integer one needs the folder that `write_profiles` filled."""
         device, precision = choose_device(options), options.precision
-        self._kernels = kernels = _choose_kernels(precision, device, calibration)
+        self._kernels = kernels = _choose_kernels(options, device, calibration)
         self._spec = spec = DecoderSpec.of(family.decoder_config())
         shape, on_host = kernels.kv_shape(spec), device.type == "cpu"
         limits = plan_limits(options, shape, spec.context_length, spec.hidden_size, on_host)
@@ -37,7 +38,8 @@ class TorchRunner:
             spec.hidden_size,
             limits,
             spec.short_rope_limit,
-            cheap_tokens=CHEAP_TOKENS,
+            # In bf16 a longer step rounds so differently that drafts would change answers.
+            cheap_tokens=0 if precision == "bf16" else CHEAP_TOKENS,
         )
 
         weights, tower = Weights(family.folder), family.tower()
@@ -103,13 +105,16 @@ def choose_device(options: EngineOptions) -> torch.device:
     return torch.device("cuda" if has_cuda else "cpu")
 
 
-def _choose_kernels(precision: Precision, device: torch.device, calibration: Path | None) -> Kernels:
+def _choose_kernels(options: EngineOptions, device: torch.device, calibration: Path | None) -> Kernels:
+    precision = options.precision
     if precision in DTYPES:
         return kernels_for(DTYPES[precision], device)
     if device.type != "cpu":
         raise StartupError(
             f"The torch engine runs {precision} on the CPU only. Use --device cpu, or --engine onnx."
         )
+    # By itself Numba would keep compiled code beside the source, which may be read-only.
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(options.data_dir.expanduser() / "kernels"))
     from sightserve.engines.torch.int8.kernels import Int8Kernels  # only this path needs Numba
 
     assert calibration

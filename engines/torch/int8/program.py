@@ -59,9 +59,12 @@ class Program:
 
     def run(self, x: Tensor, places: Places) -> Tensor:
         """[tokens, width] in and out. The result lasts until the next run."""
-        self.input[: len(x)] = x
+        count, width = x.shape
+        self.input[:count] = x
+        if padding := padded(width) - width:  # a residual is added there too, and one NaN would stay for good
+            self.input.as_strided((count, padding), self.input.stride(), width).zero_()
         self._execute(places)
-        return self.output[: len(x)]
+        return self.output[:count]
 
     @functools.cached_property
     def _execute(self) -> Callable[[Places], None]:
