@@ -126,13 +126,14 @@ def test_usage_and_the_caches(server):
 def test_images_in_several_turns_keep_their_order(server, colours):
     first, second = (image(Image.new("RGB", (64, 64), colour), "low") for colour in colours)
     messages = [{"role": "user", "content": [first, text("What colour is this?")]}]
-    reply = server.ask(messages, {"guided_choice": ["Red", "Blue"]})
+    sentences = {"guided_choice": ["The colour is red.", "The colour is blue."]}
+    reply = server.ask(messages, sentences)
     messages += [
         reply.choices[0].message.model_dump(),
         {"role": "user", "content": [second, text("What colour is this?")]},
     ]
-    answers = content(reply), content(server.ask(messages, {"guided_choice": ["Red", "Blue"]}))
-    assert answers == tuple(colour.capitalize() for colour in colours)
+    answers = content(reply), content(server.ask(messages, sentences))
+    assert answers == tuple(f"The colour is {colour}." for colour in colours)
 
 
 def test_parse_returns_a_model(server):
