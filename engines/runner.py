@@ -70,6 +70,7 @@ class FlatBatch(NamedTuple):
     """Rows laid end to end on one token axis."""
 
     token_ids: Indices
+    slots: Indices
     positions: Indices
     rope_rows: Indices  # into a table of the short factors' positions followed by the long factors'
     media: list[tuple[int, Floats]]
@@ -94,7 +95,8 @@ class FlatBatch(NamedTuple):
         ids, at, ropes, wanted = (
             np.array(x, np.int64) for x in (token_ids, positions, rope_rows, logit_rows)
         )
-        return cls(ids, at, ropes, media, wanted, offsets)
+        slots = np.array([row.slot for row in rows for _ in row.token_ids], np.int64)
+        return cls(ids, slots, at, ropes, media, wanted, offsets)
 
 
 def split_logits(logits: Floats, rows: list[Row]) -> dict[int, Floats]:

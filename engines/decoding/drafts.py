@@ -6,7 +6,7 @@ token, so drafts change how many steps an answer takes, and nothing else.
 
 from itertools import cycle, islice
 
-from sightserve.engines.tiles import Token
+from sightserve.engines.tiles import Token, ids_of
 
 LONGEST_MATCH = 5
 STRICTEST = 3  # the shortest match that is still trusted after many wrong guesses
@@ -22,7 +22,7 @@ class Drafter:
     def guess(self) -> list[int]:
         """What followed the last time that the sequence ended as it does now. Longer matches earn more."""
         new = self._tokens[len(self._text) :]
-        text = self._text = self._text + "".join([chr(t) if isinstance(t, int) else "\0" for t in new])
+        text = self._text = self._text + "".join(map(chr, ids_of(new)))
         for length in range(LONGEST_MATCH, self._shortest_match - 1, -1):
             if (start := text.rfind(text[-length:], 0, -1)) >= 0:
                 sequel = text[start + length : start + 2 * length]

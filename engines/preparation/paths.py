@@ -31,8 +31,8 @@ def candidates(options: EngineOptions, gpu: Gpu | None) -> list[ComputePath]:
     has_onnx = engine == "onnx" or has_onnx_runtime()
     is_fast = {
         ComputePath("torch", "int8"): not gpu and processor.has_wide_int8(),
-        ComputePath("onnx", "int8"): not gpu
-        and has_onnx,  # without VNNI its sums may saturate: the check tells
+        # Without VNNI its sums may saturate, which the check will show.
+        ComputePath("onnx", "int8"): not gpu and has_onnx,
         ComputePath("torch", "bf16"): gpu.has_bf16 if gpu else processor.has_bf16(),
         ComputePath("torch", "fp32"): True,
         ComputePath("onnx", "fp32"): engine == "onnx",

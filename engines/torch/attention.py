@@ -33,7 +33,7 @@ class StepAttention:
         self._spec, self._kv = spec, kv
         device = kv[0].device
         self._positions = torch.from_numpy(batch.positions).to(device)
-        self._slots = torch.tensor([row.slot for row in rows for _ in row.token_ids], device=device)
+        self._slots = torch.from_numpy(batch.slots).to(device)
         cos, sin = (table[batch.rope_rows][:, None] for table in rope)  # [tokens, 1, rotated / 2]
         self._cos, self._sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
         self._groups: list[_Group] = []

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from sightserve.engines.kv_memory import KVShape
 from sightserve.engines.runner import FlatBatch, Row
+from sightserve.engines.tiles import Indices
 from sightserve.engines.torch.decoder_spec import DecoderSpec
 from sightserve.engines.torch.int8.attention import ATTENDING_TOKENS, Places
 from sightserve.engines.torch.int8.packing import Arena, PackedWeights, padded
@@ -61,7 +63,7 @@ class Int8Kernels(Kernels):
         rows: list[Row],
         batch: FlatBatch,
     ) -> Attend:
-        return _StepAttention(self, spec, kv, rope, rows, batch)
+        return _StepAttention(self, spec, kv, rope, batch)
 
 
 class _Linear(nn.Module):
@@ -80,18 +82,11 @@ class _StepAttention:
         spec: DecoderSpec,
         kv: list[Tensor],
         rope: tuple[Tensor, Tensor],
-        rows: list[Row],
         batch: FlatBatch,
     ) -> None:
         self._kernels, self._spec, self._kv = kernels, spec, kv
-        slots = [row.slot for row in rows for _ in row.token_ids]
-        runs = [
-            offset + start
-            for offset, row in zip(batch.offsets, rows, strict=True)
-            for start in range(0, len(row.token_ids), ATTENDING_TOKENS)
-        ]
         cos, sin = (table.numpy()[batch.rope_rows] for table in rope)
-        self.places = Places(np.array(slots), batch.positions, cos, sin, np.array([*runs, len(slots)]))
+        self.places = Places(batch.slots, batch.positions, cos, sin, _runs(*batch.offsets, len(batch.slots)))
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
         spec, (keys, values) = self._spec, self._kv[2 * layer : 2 * layer + 2]
@@ -121,5 +116,12 @@ class _Fused(nn.Module):
 @functools.cache
 def _one_tile(num_tokens: int) -> Places:
     no_rope = np.empty((num_tokens, 0), np.float32)
-    runs = np.array([*range(0, num_tokens, ATTENDING_TOKENS), num_tokens])
-    return Places(np.zeros(num_tokens, np.int64), np.arange(num_tokens), no_rope, no_rope, runs)
+    return Places(
+        np.zeros(num_tokens, np.int64), np.arange(num_tokens), no_rope, no_rope, _runs(0, num_tokens)
+    )
+
+
+def _runs(*edges: int) -> Indices:
+    """Cut the tokens between each two edges into runs that are one task each."""
+    starts = [start for first, end in pairwise(edges) for start in range(first, end, ATTENDING_TOKENS)]
+    return np.array([*starts, edges[-1]])
