@@ -18,8 +18,13 @@ OPTIONS = EngineOptions(precision="fp32", device="cpu", max_sequences=6, context
 SPARE_SLOT = 5
 
 
-@pytest.fixture(params=["torch", "torch int8", "torch as on other devices", "our export", "foreign"])
+@pytest.fixture(params=["torch", "torch int8", "torch as on other devices", "cuda", "our export", "foreign"])
 def runner(request, small_export, monkeypatch, tmp_path):
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        on_gpu = OPTIONS.model_copy(update={"device": "cuda"})
+        return torch_runner.TorchRunner(family_of(small_export / "checkpoint"), on_gpu)
     if request.param == "torch int8":
         return int8_runner(small_export / "checkpoint", tmp_path, max_sequences=6, context_length=256)
     if request.param == "our export":

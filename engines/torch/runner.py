@@ -107,6 +107,9 @@ def choose_device(options: EngineOptions) -> torch.device:
 
 def _choose_kernels(options: EngineOptions, device: torch.device, calibration: Path | None) -> Kernels:
     precision = options.precision
+    if device.type == "cuda":
+        # cuDNN's attention builds a plan for each new length, and every step has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if precision in DTYPES:
         return kernels_for(DTYPES[precision], device)
     if device.type != "cpu":
