@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sightserve.engines.contract import ChatFormat
+from sightserve.engines.contract import ChatFormat, Start
 from sightserve.engines.errors import RequestError, StartupError
 from sightserve.engines.prompt import Media, Prompt, Text
 
 Parts = list[str | Media]
+Turn = tuple[str, Parts]  # with its role
 
 
 class ChatTemplate:
@@ -36,13 +37,15 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The model's chat template cannot be read: {error}") from error
 
-    def write(self, messages: list[tuple[str, Parts]]) -> Prompt:
-        """Each message is a role and its parts."""
+    def write(self, messages: list[Turn], starts_at: Start = "turn", **variables: bool) -> Prompt:
+        """To be continued, the last message must hold something other than space."""
         texts: list[str] = []
         media: list[Media] = []
         masked = [{"role": role, "content": self._mask(parts, texts, media)} for role, parts in messages]
         try:
-            rendered = self._template.render(messages=masked, add_generation_prompt=True)
+            rendered = self._template.render(
+                messages=masked, add_generation_prompt=starts_at == "turn", **variables
+            )
         except jinja2.TemplateError as error:
             _refuse(str(error))
 
@@ -57,7 +60,8 @@ class ChatTemplate:
             pieces.append(Text(rendered[position : match.start()]))
             pieces.append(Text(texts[int(match[1])], typed=True) if match[1] else next(images))
             position = match.end()
-        return Prompt.join([*pieces, Text(rendered[position:])])
+        ending = _trailing_space(messages[-1][1]) if starts_at == "message" else rendered[position:]
+        return Prompt.join([*pieces, Text(ending)])
 
     def _mask(self, given: Parts, texts: list[str], media: list[Media]) -> str | list[dict[str, Any]]:
         parts: list[dict[str, Any]] = []
@@ -76,6 +80,11 @@ class ChatTemplate:
         return "".join(
             part.get("text", self._format.image_marker + self._format.after_image) for part in parts
         )
+
+
+def _trailing_space(parts: Parts) -> str:
+    text = "".join(part if isinstance(part, str) else "." for part in parts)
+    return text[len(text.rstrip()) :]
 
 
 def _refuse(reason: str) -> NoReturn:

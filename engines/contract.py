@@ -9,6 +9,9 @@ from sightserve.engines.prompt import Modality, Prompt
 
 FinishReason = Literal["stop", "length"]
 ConstraintKind = Literal["json", "regex", "choice", "grammar"]
+RawPrompt = str | list[int]  # text or token ids, in no chat format
+# Where an answer starts: in a turn opened for it, within a message that it continues, or after any text.
+Start = Literal["turn", "message", "text"]
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,15 @@ class Constraint:
     kind: ConstraintKind
     source: str  # a schema or a list of choices as JSON; a regex or a Lark or GBNF grammar as it is
     param: str | None = None  # what an error should blame
+    parts: Mapping[str, "Constraint"] = field(default_factory=dict)  # a Lark grammar calls them as @name
+    is_closed: bool = False  # whether a schema's objects have no unlisted keys, unless it allows them
+    whitespace: str | None = None  # a regex for the gaps in JSON
 
 
 @dataclass(frozen=True)
 class Request:
     id: str
-    prompt: Prompt
+    prompt: Prompt | RawPrompt
     sampling: Sampling = Sampling()
     stopping: Stopping = Stopping()
     constraint: Constraint | None = None
@@ -52,6 +58,10 @@ class Request:
     top_logprobs: int | None = None  # None is no logprobs at all
     spell_special_tokens: bool = False
     cache_scope: str = ""  # requests share cached work only within one scope
+    priority: int = 0  # lower goes first
+    starts_at: Start = "turn"
+    key_meanings: Mapping[str, str] = field(default_factory=dict)  # shown to the model beside those JSON keys
+    wants_odds: bool = False
 
 
 class Logprob(NamedTuple):
@@ -62,6 +72,14 @@ class Logprob(NamedTuple):
 class TokenLogprobs(NamedTuple):
     chosen: Logprob
     best: list[Logprob]
+
+
+class Odds(NamedTuple):
+    """A sampled token's bytes in the answer, and its log probability among the tokens that were allowed."""
+
+    start: int
+    end: int
+    value: float
 
 
 @dataclass(frozen=True)
@@ -77,6 +95,8 @@ class Delta:
     choice: int
     text: str
     logprobs: list[TokenLogprobs]
+    completion_tokens: int  # so far
+    cached_tokens: int
 
 
 @dataclass(frozen=True)
@@ -85,6 +105,7 @@ class Finished:
     reason: FinishReason
     completion_tokens: int
     cached_tokens: int
+    odds: list[Odds]
 
 
 @dataclass(frozen=True)

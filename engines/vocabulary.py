@@ -41,7 +41,7 @@ class Vocabulary:
 
         num_tokens = max(self._tokenizer.get_vocab().values()) + 1
         self.for_grammars = LLTokenizer(
-            _with_marked_names(definition, control, GRAMMAR_MARK),
+            _with_marked_names(definition | {"post_processor": None}, control, GRAMMAR_MARK),
             n_vocab=max(size, num_tokens),
             eos_token=sorted(self.stop_ids),
         )
@@ -52,7 +52,8 @@ class Vocabulary:
             step.get("type") in ("Strip", "Metaspace") for step in _decoder_steps(definition)
         )
 
-    def encode(self, stretches: Iterable[Text]) -> list[int]:
+    def encode(self, stretches: Iterable[Text], as_document: bool = False) -> list[int]:
+        """A document gets the tokens that the tokenizer puts around any text, such as an opening one."""
         text = "".join(
             piece.text
             if piece.typed
@@ -60,8 +61,12 @@ class Vocabulary:
             for piece in stretches
         )
         # Unlike `encode`, the batch call lets go of the GIL, which the step loop needs.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=as_document)[0].ids
         return ids
+
+    def encode_within_answer(self, text: str) -> list[int]:
+        """Tokens that spell just this text, without the space that some tokenizers put first."""
+        return self.for_grammars.tokenize_str(text.replace(GRAMMAR_MARK, ""))
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id in self.unused_ids:
@@ -80,7 +85,6 @@ def _read_definition(folder: Path) -> dict[str, Any]:
     in_order = [added[token_id] for token_id in sorted(added)]
     return definition | {
         "added_tokens": in_order,
-        "post_processor": None,
         "truncation": None,
         "padding": None,
     }

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sightserve.engines.contract import Delta, Failed, Finished, Request
-from sightserve.engines.decoding.choice import Writing, start_choices
+from sightserve.engines.decoding.choice import start_choices
+from sightserve.engines.decoding.opening import Writing
 from sightserve.engines.decoding.step_loop import StepLoop
 from sightserve.engines.prompt import Prompt
 from sightserve.engines.runner import Limits, Traits

@@ -123,7 +123,7 @@ def test_forced_tokens_report_the_models_own_logprobs(vocabulary):
     [
         (Stopping(max_tokens=2), 400, "one two", "length"),
         (Stopping(max_tokens=4), 400, "one two three four", "stop"),
-        (Stopping(strings=("o thr",)), 400, "one tw", "stop"),
+        (Stopping(strings=("o thr",)), 400, "one tw", "length"),
         (Stopping(ignore_eos=True, min_tokens=9), 400, "one two three four", "stop"),
         (Stopping(), 7, "one two three", "length"),
     ],

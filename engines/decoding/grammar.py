@@ -1,52 +1,49 @@
 """Constraints, enforced by llguidance."""
 
 import json
-from typing import Any
 
-import llguidance
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
-from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
 from sightserve.engines.contract import Constraint
+from sightserve.engines.decoding.compiling import grammars_of, refuse
 from sightserve.engines.errors import RequestError
 from sightserve.engines.tiles import Token
 from sightserve.engines.vocabulary import GRAMMAR_MARK, Vocabulary
 
-# Fixed spacing cannot run on for ever, and lets the grammar force about twice as many tokens.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 LIMITS = LLParserLimits(verbose_errors=False)
-MAX_SOURCE_LENGTH = 500_000
 HEALING_REACH = 4  # tokens
 
 
 class Grammar:
     """Follows one answer. The matcher's errors raise nothing and look like a clean end, so we check."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, param: str | None) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, param: str | None) -> None:
         self._matcher = matcher
-        self._vocab_size = vocab_size
+        self._vocabulary = vocabulary
         self._param = param
-        self._check()
 
     @classmethod
     def compile(cls, constraint: Constraint, lead: str, vocabulary: Vocabulary) -> "Grammar":
         """A grammar for `lead` followed by what the constraint allows. May take a second."""
-        try:
-            grammars = _grammars(constraint)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"The constraint is not valid: {error}", constraint.param) from error
+        grammars = grammars_of(constraint, "answer")
         if lead:
-            start = {"lark_grammar": f"start: {json.dumps(lead)} @answer"}
-            grammars = [start, grammars[0] | {"name": "answer"}]
+            grammars.insert(0, {"lark_grammar": f"start: {json.dumps(lead)} @answer"})
         matcher = LLMatcher(
             vocabulary.for_grammars, json.dumps({"grammars": grammars}), log_level=0, limits=LIMITS
         )
-        return cls(matcher, vocabulary.size, constraint.param)
+        if matcher.is_error():
+            refuse(constraint, _complaint(matcher))
+        return cls(matcher, vocabulary, constraint.param)
 
     def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._param)
+        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._param)
+
+    def accepts(self, text: str) -> bool:
+        """Whether this would be a whole answer, from here on."""
+        matcher = self._matcher.deep_copy()
+        return matcher.consume_tokens(self._vocabulary.encode_within_answer(text)) and matcher.is_accepting()
 
     @property
     def is_complete(self) -> bool:
@@ -55,7 +52,7 @@ class Grammar:
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
 
     def consume(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
@@ -71,10 +68,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = (
-                self._matcher.get_error().replace(GRAMMAR_MARK, "").partition("<backtrace>")[0].strip()[:500]
-            )
-            raise RequestError(f"The constraint cannot be enforced: {reason}", self._param)
+            raise RequestError(f"The constraint cannot be enforced: {_complaint(self._matcher)}", self._param)
 
 
 def heal(tokens: list[Token], vocabulary: Vocabulary) -> tuple[list[Token], str]:
@@ -99,28 +93,5 @@ def heal(tokens: list[Token], vocabulary: Vocabulary) -> tuple[list[Token], str]
         return tokens, ""  # a grammar cannot start inside a character
 
 
-def _grammars(constraint: Constraint) -> list[dict[str, Any]]:
-    source = constraint.source
-    if len(source) > MAX_SOURCE_LENGTH:
-        raise ValueError(f"it is longer than {MAX_SOURCE_LENGTH:,} characters.")
-    match constraint.kind:
-        case "json":
-            schema = json.loads(source)
-            if not isinstance(schema, dict):
-                raise ValueError("a schema must be a JSON object.")
-            if "x-guidance" in schema:
-                raise ValueError("'x-guidance' is not supported, as it could switch parts of the schema off.")
-            return [{"json_schema": schema | {"x-guidance": JSON_LAYOUT}}]
-        case "regex":
-            if (len(source) - len(source.rstrip("\\"))) % 2:
-                raise ValueError("the regex ends in a lone backslash.")  # which the converter would drop
-            lark = f"start: /{llguidance.regex_to_lark(source, 'd')}/"
-        case "choice":
-            # As one terminal: the parser limits how many rules may be open at once, the lexer does not.
-            lark = "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(source)))
-        case "grammar":
-            try:
-                lark = any_to_lark(source)
-            except Exception as error:  # the converter raises plain Exceptions
-                raise ValueError(f"it is neither Lark nor GBNF ({error})") from error
-    return [{"lark_grammar": lark}]
+def _complaint(matcher: LLMatcher) -> str:
+    return matcher.get_error().replace(GRAMMAR_MARK, "").partition("<backtrace>")[0].strip()[:500]

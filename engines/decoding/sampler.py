@@ -115,10 +115,19 @@ def _highest(values: Floats, count: int) -> list[int]:
 def logprobs_of(logits: Floats, token_id: int, num_best: int, vocabulary: Vocabulary) -> TokenLogprobs:
     """The model's own: before temperature, penalties and masks."""
     best = _highest(logits, num_best) if num_best else []
-    peak = float(logits[best[0]] if best else logits.max())
-    shifted = logits - peak
-    log_total = peak + math.log(np.exp(shifted, out=shifted).sum())
+    log_total = _log_total(logits, float(logits[best[0]] if best else logits.max()))
     chosen, *others = (
         Logprob(vocabulary.bytes_of(token), float(logits[token]) - log_total) for token in [token_id, *best]
     )
     return TokenLogprobs(chosen, others)
+
+
+def log_odds_among(logits: Floats, token_id: int, allowed: NDArray[np.bool_] | None) -> float:
+    """The token's share of what the model gives to the allowed ones."""
+    rivals = logits if allowed is None else logits[allowed]
+    return float(logits[token_id]) - _log_total(rivals, float(rivals.max()))
+
+
+def _log_total(logits: Floats, peak: float) -> float:
+    shifted = logits - peak
+    return peak + math.log(np.exp(shifted, out=shifted).sum())

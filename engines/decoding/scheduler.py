@@ -123,7 +123,7 @@ class Scheduler:
         self._slots.evict()
 
     def _admit(self) -> None:
-        for sequence in list(self._waiting):
+        for sequence in sorted(self._waiting, key=lambda sequence: sequence.priority):
             if not self._slots.has_room_for(sequence):
                 break  # letting smaller ones pass could starve it
             if self._can_soon_copy_prompt(sequence):
@@ -164,6 +164,7 @@ class Scheduler:
         self._encoder_cache.unpin(sequence)
 
 
-def _turn(sequence: Sequence) -> float:
-    """Streams go first, those least behind before long forced runs. Prompts follow, oldest first."""
-    return math.inf if sequence.is_in_prompt else len(sequence.tokens) - sequence.num_computed
+def _turn(sequence: Sequence) -> tuple[bool, int]:
+    """Streams go first, those least behind before long forced runs. Prompts follow, by priority and age."""
+    num_behind = len(sequence.tokens) - sequence.num_computed
+    return sequence.is_in_prompt, sequence.priority if sequence.is_in_prompt else num_behind

@@ -12,6 +12,7 @@ class Sequence:
     tokens: list[Token]  # the prompt, then the answer so far
     spans: list[Span] = field(default_factory=list)
     cache_scope: str = ""
+    priority: int = 0
     num_computed: int = 0
     num_cached: int | None = None  # tokens found in the prefix cache when it was first admitted
     prompt_length: int = field(init=False)

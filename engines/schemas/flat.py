@@ -1,0 +1,101 @@
+"""A schema with its references resolved, and its parts laid out in a list."""
+
+from typing import Any, NamedTuple
+
+from referencing import Registry, Resource
+from referencing.jsonschema import DRAFT202012, specification_with
+
+Keywords = dict[str, Any]
+
+DEFINITIONS = "#/$defs/"
+HOLD_BY_NAME = ("properties", "patternProperties")
+HOLD_ALTERNATIVES = ("anyOf", "oneOf", "allOf")
+HOLD_SCHEMAS = (
+    *HOLD_ALTERNATIVES,
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
+)
+
+
+class SchemaError(ValueError):
+    def __init__(self, keyword: str, place: str, reason: str) -> None:
+        super().__init__(f"'{keyword}' at {place[:300]} {reason}")
+
+
+class Part(NamedTuple):
+    place: str  # where the author wrote it, as a JSON pointer
+    keywords: Keywords
+
+
+class FlatSchema:
+    """A copy of what the root can reach. Each `$ref` in it names one of `definitions`."""
+
+    def __init__(self, schema: Keywords) -> None:
+        dialect = schema.get("$schema")
+        self._dialect = specification_with(dialect if isinstance(dialect, str) else "", DRAFT202012)
+        self.parts: list[Part] = []
+        self.definitions: dict[str, Any] = {}
+        self._references: dict[int, str] = {}  # by the identity of what the author wrote
+        # A queue, since chains of references may be longer than Python's stack is deep.
+        self._uncopied: list[tuple[str, Any, str, Any]] = []
+        resolver = Registry().resolver_with_root(self._resource(schema, "#"))
+        self.root = {"$ref": self._refer_to(schema, "#", resolver)}
+        while self._uncopied:
+            name, *source = self._uncopied.pop()
+            self.definitions[name] = self._copy(*source)
+
+    def define(self, schema: Any) -> Keywords:
+        """A reference to the schema, so that it can be used many times without being written out."""
+        name = str(len(self.definitions))
+        self.definitions[name] = schema
+        return {"$ref": DEFINITIONS + name}
+
+    def target(self, keywords: Keywords) -> Any:
+        return self.definitions[keywords["$ref"].removeprefix(DEFINITIONS)]
+
+    def standalone(self, keywords: Keywords) -> Keywords:
+        return keywords | {"$defs": self.definitions}
+
+    def _refer_to(self, schema: Any, place: str, resolver: Any) -> str:
+        if id(schema) not in self._references:
+            reference = self._references[id(schema)] = self.define(None)["$ref"]
+            self._uncopied.append((reference.removeprefix(DEFINITIONS), schema, place, resolver))
+        return self._references[id(schema)]
+
+    def _copy(self, schema: Any, place: str, resolver: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        copy = dict(schema)
+        self.parts.append(Part(place, copy))
+
+        def child(value: Any, *steps: str | int) -> Any:
+            where = "/".join([place, *map(pointer_step, steps)])
+            is_object = isinstance(value, dict)
+            scope = resolver.in_subresource(self._resource(value, where)) if is_object else resolver
+            return self._copy(value, where, scope)
+
+        for keyword, value in schema.items():
+            if keyword in HOLD_BY_NAME and isinstance(value, dict):
+                copy[keyword] = {name: child(item, keyword, name) for name, item in value.items()}
+            elif keyword in HOLD_SCHEMAS and isinstance(value, list):
+                copy[keyword] = [child(item, keyword, index) for index, item in enumerate(value)]
+            elif keyword in HOLD_SCHEMAS:
+                copy[keyword] = child(value, keyword)
+            elif keyword == "$ref":
+                try:
+                    found = resolver.lookup(value)
+                except Exception as error:  # on a malformed schema the library raises all kinds
+                    raise SchemaError(keyword, place, "names nothing in this schema.") from error
+                copy[keyword] = self._refer_to(found.contents, value, found.resolver)
+        return copy
+
+    def _resource(self, schema: Keywords, place: str) -> Resource[Any]:
+        resource = self._dialect.create_resource(schema)
+        try:
+            resource.id()
+        except AttributeError as error:
+            raise SchemaError("$id", place, "must be a string.") from error
+        return resource
+
+
+def pointer_step(step: str | int) -> str:
+    return str(step).replace("~", "~0").replace("/", "~1")
