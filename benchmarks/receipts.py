@@ -12,7 +12,7 @@ WARES = ["Oat milk", "Lemons", "Green tea", "Bagels", "Olive oil", "Tomatoes", "
 def draw_receipt(seed: int) -> tuple[Image.Image, dict[str, str]]:
     """A slip of paper lying askew on a table, and the fields on it."""
     rng = random.Random(seed)
-    prices = {ware: rng.randint(120, 1500) for ware in rng.sample(WARES, rng.randint(3, 5))}
+    prices = _prices(rng)
     fields = {
         "store": rng.choice(SHOPS),
         "date": f"{rng.randint(2020, 2026)}-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}",
@@ -33,6 +33,14 @@ def draw_receipt(seed: int) -> tuple[Image.Image, dict[str, str]]:
     slip = slip.convert("RGBA").rotate(rng.uniform(-3, 3), Image.Resampling.BICUBIC, expand=True)
     photo.paste(slip, ((photo.width - slip.width) // 2, (photo.height - slip.height) // 2), slip)
     return photo.filter(ImageFilter.GaussianBlur(0.6)), fields
+
+
+def receipt_items(seed: int) -> list[dict[str, str | float]]:
+    return [{"name": ware, "price": cents / 100} for ware, cents in _prices(random.Random(seed)).items()]
+
+
+def _prices(rng: random.Random) -> dict[str, int]:
+    return {ware: rng.randint(120, 1500) for ware in rng.sample(WARES, rng.randint(3, 5))}
 
 
 def receipt_file(seed: int) -> tuple[bytes, dict[str, str | float]]:

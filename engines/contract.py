@@ -72,6 +72,7 @@ class Logprob(NamedTuple):
 class TokenLogprobs(NamedTuple):
     chosen: Logprob
     best: list[Logprob]
+    shown: bytes = b""  # what the token added to the answer, which leaves out special tokens and healed text
 
 
 class Odds(NamedTuple):

@@ -7,13 +7,25 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from typing_extensions import TypedDict
 
 from sightserve.engines.errors import EngineError, RequestError
 
 
+class ErrorDetails(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(TypedDict):
+    error: ErrorDetails
+
+
 class Described(NamedTuple):
     status: int
-    body: dict[str, Any]
+    body: ErrorBody
 
 
 def describe(error: Exception) -> Described:

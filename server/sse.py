@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
 
 from starlette.responses import StreamingResponse
 from starlette.types import Send
@@ -15,9 +14,10 @@ PING_SECONDS = 10.0  # proxies drop a silent connection, and a CPU may take long
 
 
 class EventStream(StreamingResponse):
-    def __init__(self, chunks: AsyncIterator[dict[str, Any]]) -> None:
+    def __init__(self, chunks: AsyncIterator[Mapping[str, object]], is_named: bool = False) -> None:
+        """Named events repeat their chunk's `type`, and need no mark for their end."""
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-        super().__init__(_events(chunks), media_type="text/event-stream", headers=headers)
+        super().__init__(_events(chunks, is_named), media_type="text/event-stream", headers=headers)
 
     async def stream_response(self, send: Send) -> None:
         async def ping() -> None:
@@ -32,15 +32,16 @@ class EventStream(StreamingResponse):
             pinging.cancel()
 
 
-async def _events(chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
+async def _events(chunks: AsyncIterator[Mapping[str, object]], is_named: bool) -> AsyncIterator[str]:
     try:
         async for chunk in chunks:
-            yield _data(chunk)
+            yield f"event: {chunk['type']}\n{_data(chunk)}" if is_named else _data(chunk)
     except (RequestError, EngineError) as error:
         yield _data(describe(error).body)  # the status has gone out, but clients raise on this shape
-    yield "data: [DONE]\n\n"
+    if not is_named:
+        yield "data: [DONE]\n\n"
 
 
-def _data(content: dict[str, Any]) -> str:
+def _data(content: Mapping[str, object]) -> str:
     # Escaped to ASCII, since some clients also split lines at U+2028 and U+0085.
     return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"

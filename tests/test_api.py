@@ -198,7 +198,6 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages[0].role", "user"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "needs content"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0]", "Tool"),
         (
             {"messages": [{"role": "user", "content": "half \ud83d"}]},
             "messages[0].content",
@@ -211,7 +210,6 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
         ({"top_logprobs": 2}, "top_logprobs", "logprobs"),
         ({"logit_bias": {"49280": 1}}, "logit_bias", "outside the vocabulary"),
         ({"stop": [1]}, "stop[0]", "string"),
-        ({"tools": [{"type": "function"}]}, "tools", "not supported"),
         ({"functions": [{}]}, "functions", "tools"),
         ({"modalities": ["audio"]}, "modalities", "not supported"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),

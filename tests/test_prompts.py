@@ -18,8 +18,8 @@ from sightserve.engines.families import base, family_of
 from sightserve.engines.pictures import open_picture
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.tiles import Span
-from sightserve.server.messages import MediaPart, Message
-from sightserve.server.prompting import PromptWriter
+from sightserve.server.generation.messages import Conversation, MediaPart, Message
+from sightserve.server.generation.prompting import PromptWriter
 
 INFO = ModelInfo("none", 8192, frozenset({Modality.IMAGE}), ChatFormat(""))
 
@@ -33,7 +33,8 @@ def part(picture):
 
 
 def write(chat_format, messages):
-    return PromptWriter(replace(INFO, chat_format=chat_format)).write(messages)
+    writer = PromptWriter(replace(INFO, chat_format=chat_format))
+    return writer.write(writer.turns_of(messages), Conversation(messages))
 
 
 def tokenise(family, vocabulary, messages):

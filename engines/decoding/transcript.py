@@ -50,11 +50,11 @@ class Transcript:
             self._odds.append(Odds(self._num_bytes, self._num_bytes + len(data), token.log_odds))
         if is_end:
             return "stop" if token.token_id in self._vocabulary.stop_ids else self._reason_when_cut()
+        shown = b"" if token.token_id in self._unspoken_ids else data
         if token.logprobs:
-            self._logprobs.append(token.logprobs)
-        if token.token_id not in self._unspoken_ids:
-            self._text += self._detokeniser.push(data)
-            self._num_bytes += len(data)
+            self._logprobs.append(token.logprobs._replace(shown=shown))
+        self._text += self._detokeniser.push(shown)
+        self._num_bytes += len(shown)
         return self._reason_when_cut() if self._detokeniser.has_stopped else None
 
     def take_events(self, reason: FinishReason | None, num_cached: int) -> list[Event]:

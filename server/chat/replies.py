@@ -1,107 +1,119 @@
-"""An engine's events as chunks, or folded into one reply."""
+"""Answers as chunks, or as one reply."""
 
-import time
 from collections.abc import AsyncIterator
+from typing import Literal, NotRequired
 
-from sightserve.engines.contract import (
-    Accepted,
-    Delta,
-    Event,
-    Failed,
-    Finished,
-    Logprob,
-    Request,
-    TokenLogprobs,
+from typing_extensions import TypedDict
+
+from sightserve.server.chat.wire import ChatRequest
+from sightserve.server.generation.answers import Answers, Ending, Piece, Reason
+from sightserve.server.generation.replies import (
+    CompletionUsage,
+    Heading,
+    TokenLogprob,
+    WithConfidence,
+    confidence_of,
+    heading_of,
+    token_logprobs,
+    usage_in_chunk,
+    usage_of,
 )
-from sightserve.server.chat.wire import JsonObject
+from sightserve.server.tools.calls import CallPiece, whole_calls
+from sightserve.server.tools.toolbox import Call
+from sightserve.server.wire import JsonObject
 
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
 
 
-class Reply:
-    def __init__(
-        self, request: Request, accepted: Accepted, events: AsyncIterator[Event], model: str, fingerprint: str
-    ) -> None:
-        self._request = request
-        self._accepted = accepted
-        self._events = events
-        self._finished: dict[int, Finished] = {}
-        self._heading = {
-            "id": f"chatcmpl-{request.id}",
-            "created": int(time.time()),
-            "model": model,
-            "system_fingerprint": fingerprint,
+class MadeCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    tool_calls: NotRequired[list[MadeCall]]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+    refusal: None
+
+
+class ChatChoice(WithConfidence):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Reason
+
+
+class ChatCompletion(Heading):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+
+
+async def whole(body: ChatRequest, answers: Answers) -> ChatCompletion:
+    choices: list[ChatChoice] = [
+        {
+            "index": ending.choice,
+            "message": _message(answer),
+            "logprobs": _logprobs(body, answer),
+            "finish_reason": ending.reason,
+            **confidence_of(ending),
         }
-
-    async def whole(self) -> JsonObject:
-        deltas: list[list[Delta]] = [[] for _ in range(self._request.num_choices)]
-        async for event in self._progress():
-            if isinstance(event, Delta):
-                deltas[event.choice].append(event)
-        choices = [
-            {
-                "index": index,
-                "message": {"role": "assistant", "content": "".join(d.text for d in own), "refusal": None},
-                "logprobs": self._logprobs([entry for delta in own for entry in delta.logprobs]),
-                "finish_reason": self._finished[index].reason,
-            }
-            for index, own in enumerate(deltas)
-        ]
-        return self._heading | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
-
-    async def chunks(self, include_usage: bool) -> AsyncIterator[JsonObject]:
-        heading = (
-            self._heading | {"object": "chat.completion.chunk"} | ({"usage": None} if include_usage else {})
-        )
-
-        def chunk(index: int, delta: JsonObject, **rest: object) -> JsonObject:
-            return heading | {
-                "choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | rest]
-            }
-
-        for index in range(self._request.num_choices):
-            yield chunk(index, {"role": "assistant", "content": ""})
-        async for event in self._progress():
-            if isinstance(event, Delta):
-                yield chunk(event.choice, {"content": event.text}, logprobs=self._logprobs(event.logprobs))
-            else:
-                yield chunk(event.choice, {}, finish_reason=event.reason)
-        if include_usage:
-            yield heading | {"choices": [], "usage": self._usage()}
-
-    async def _progress(self) -> AsyncIterator[Delta | Finished]:
-        async for event in self._events:
-            if isinstance(event, Failed):
-                raise event.error
-            if isinstance(event, Finished):
-                self._finished[event.choice] = event
-            if not isinstance(event, Accepted):
-                yield event
-
-    def _usage(self) -> JsonObject:
-        prompt_tokens, image_tokens = self._accepted.prompt_tokens, self._accepted.image_tokens
-        completion_tokens = sum(finished.completion_tokens for finished in self._finished.values())
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": self._finished[0].cached_tokens,  # the other choices copy from the first
-                "image_tokens": image_tokens,
-                "text_tokens": prompt_tokens - image_tokens,
-            },
-        }
-
-    def _logprobs(self, entries: list[TokenLogprobs]) -> JsonObject | None:
-        if self._request.top_logprobs is None:
-            return None
-        content = [_logprob(chosen) | {"top_logprobs": list(map(_logprob, best))} for chosen, best in entries]
-        return {"content": content, "refusal": None}
+        for answer, ending in await answers.by_choice()
+    ]
+    heading = heading_of(answers, "chatcmpl")
+    return {**heading, "object": "chat.completion", "choices": choices, "usage": usage_of(answers)}
 
 
-def _logprob(entry: Logprob) -> JsonObject:
-    return {
-        "token": entry.token.decode(errors="backslashreplace"),
-        "logprob": max(entry.value, LOWEST_LOGPROB),
-        "bytes": list(entry.token),
-    }
+async def chunks(body: ChatRequest, answers: Answers) -> AsyncIterator[JsonObject]:
+    heading = {**heading_of(answers, "chatcmpl"), "object": "chat.completion.chunk"}
+
+    def chunk(index: int, delta: JsonObject, **rest: object) -> JsonObject:
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | rest
+        return {**heading, "choices": [choice], **usage_in_chunk(answers, body.stream_options)}
+
+    # Clients join the deltas, so an empty string here would give a message of calls some content.
+    opening = {"role": "assistant", "content": None if body.tools and body.tool_choice != "none" else ""}
+    for index in range(body.n):
+        yield chunk(index, opening)
+    async for event in answers.events():
+        if isinstance(event, Ending):
+            yield chunk(event.choice, {}, finish_reason=event.reason, **confidence_of(event))
+            continue
+        deltas: list[JsonObject] = [{"tool_calls": [_call_delta(piece)]} for piece in event.calls]
+        first, *others = deltas or [{"content": event.text} if event.text or opening["content"] == "" else {}]
+        yield chunk(event.choice, first, logprobs=_logprobs(body, event))
+        for delta in others:
+            yield chunk(event.choice, delta)
+    if body.stream_options.include_usage:
+        yield {**heading, "choices": [], "usage": usage_of(answers)}
+
+
+def _message(answer: Piece) -> AssistantMessage:
+    message: AssistantMessage = {"role": "assistant", "content": answer.text, "refusal": None}
+    if calls := whole_calls(answer.calls):
+        message["content"], message["tool_calls"] = None, list(map(_call, calls))
+    return message
+
+
+def _call(call: Call) -> MadeCall:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _call_delta(piece: CallPiece) -> JsonObject:
+    if piece.id:
+        return {"index": piece.number, **_call(Call(piece.id, piece.name, ""))}
+    return {"index": piece.number, "function": {"arguments": piece.arguments}}
+
+
+def _logprobs(body: ChatRequest, piece: Piece) -> ChatLogprobs | None:
+    return {"content": token_logprobs(piece.logprobs), "refusal": None} if body.logprobs else None

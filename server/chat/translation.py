@@ -1,76 +1,75 @@
-"""A chat request to an engine's request."""
+"""A chat request to a job."""
 
-import secrets
-
-from sightserve.engines.contract import Request, Sampling, Stopping
+from sightserve.engines.contract import Start
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Modality
 from sightserve.server.chat import wire
-from sightserve.server.chat.constraints import constraint_of
-from sightserve.server.chat.unsupported import check_other_fields
-from sightserve.server.messages import MediaPart, Message
-from sightserve.server.prompting import PromptWriter
+from sightserve.server.generation.constraints import constraint_of
+from sightserve.server.generation.jobs import Job, Planner, Question
+from sightserve.server.generation.messages import Conversation, MediaPart, Message
+from sightserve.server.generation.prompting import PromptWriter
+from sightserve.server.generation.requests import blank_request
+from sightserve.server.tools.toolbox import Call, Selection, toolbox_of
 
 
-def translate(body: wire.ChatRequest, request_id: str, writer: PromptWriter) -> Request:
-    check_other_fields(body.model_extra or {})
+def translate(body: wire.ChatRequest, writer: PromptWriter) -> Job | Question:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
-    return Request(
-        id=request_id,
-        sampling=_sampling(body),
-        stopping=_stopping(body),
-        constraint=constraint_of(body),
-        prompt=writer.write([_message(message, f"messages[{i}]") for i, message in enumerate(body.messages)]),
-        num_choices=body.n,
-        top_logprobs=body.top_logprobs if body.logprobs else None,
-        spell_special_tokens=not body.skip_special_tokens,
-        cache_scope=body.cache_salt if body.cache_prompt else secrets.token_hex(16),
-    )
+    blank = blank_request(body, constraint_of(body), body.top_logprobs if body.logprobs else None)
+    messages = [_message(message, f"messages[{i}]") for i, message in enumerate(body.messages)]
+    functions = {f"tools[{i}].function": tool.function for i, tool in enumerate(body.tools)}
+    toolbox = toolbox_of(functions, _selection(body), body.parallel_tool_calls)
+    if toolbox and (body.continue_final_message or body.add_generation_prompt is False):
+        raise RequestError("A call needs a turn of its own. Set 'tool_choice' to 'none'.", "tool_choice")
+    starts_at = _start(body, messages[-1])
+    if body.continue_final_message and starts_at == "turn":
+        messages.pop()
+    variables = body.chat_template_kwargs.model_dump(exclude_none=True)
+    return Planner(Conversation(messages, toolbox, starts_at, variables), blank, writer).plan()
 
 
-def _sampling(body: wire.ChatRequest) -> Sampling:
-    return Sampling(
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=max(body.top_k, 0),
-        min_p=body.min_p,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        repetition_penalty=body.repetition_penalty or body.repeat_penalty,
-        logit_bias=body.logit_bias,
-        seed=body.seed,
-    )
+def _start(body: wire.ChatRequest, last: Message) -> Start:
+    if not body.continue_final_message:
+        return "text" if body.add_generation_prompt is False else "turn"
+    if body.add_generation_prompt:
+        message = "'continue_final_message' and 'add_generation_prompt' cannot both be true."
+        raise RequestError(message, "add_generation_prompt")
+    if last.calls or any(not isinstance(part, str) or part.strip() for part in last.parts):
+        return "message"
+    if last.role != "assistant" or len(body.messages) == 1:
+        raise RequestError("The final message has nothing to continue.", "continue_final_message")
+    return "turn"  # an assistant's empty message is a turn just opened
 
 
-def _stopping(body: wire.ChatRequest) -> Stopping:
-    max_tokens = (
-        body.max_completion_tokens or body.max_tokens or (None if body.n_predict < 0 else body.n_predict)
-    )
-    if max_tokens == 0:
-        raise RequestError("'n_predict' must be at least 1, or -1 for no limit.", "n_predict")
-    if max_tokens and body.min_tokens > max_tokens:
-        raise RequestError(f"'min_tokens' is above the limit of {max_tokens} tokens.", "min_tokens")
-    return Stopping(
-        max_tokens=max_tokens,
-        min_tokens=body.min_tokens,
-        strings=tuple(filter(None, body.stop)),
-        keep_string=body.include_stop_str_in_output,
-        token_ids=frozenset(body.stop_token_ids),
-        ignore_eos=body.ignore_eos,
-    )
+def _selection(body: wire.ChatRequest) -> Selection:
+    match body.tool_choice:
+        case wire.NamedTool(function=function):
+            return Selection("required", [function.name], is_single=True)
+        case wire.AllowedTools(allowed_tools=allowed):
+            return Selection(allowed.mode, [tool.function.name for tool in allowed.tools])
+        case mode:
+            return Selection(mode)
 
 
 def _message(message: wire.ChatMessage, param: str) -> Message:
-    role = "system" if message.role == "developer" else message.role
-    if role == "tool" or role == "function" or message.tool_calls or message.function_call:
-        raise RequestError("Tool calls and tool results are not supported.", param)
     if message.audio:
         raise RequestError("Audio replies are not supported.", f"{param}.audio")
-    if message.content is None and role != "assistant":
-        raise RequestError(f"A {message.role} message needs content.", f"{param}.content")
+    calls = [Call(call.id, call.function.name, call.function.arguments) for call in message.tool_calls]
+    calls += [Call("", old.name, old.arguments)] if (old := message.function_call) else []
+    if message.role != "assistant":
+        if calls:
+            raise RequestError("Only an assistant calls tools.", f"{param}.tool_calls")
+        if message.content is None:
+            raise RequestError(f"A {message.role} message needs content.", f"{param}.content")
     parts = [_part(part, f"{param}.content[{i}]") for i, part in enumerate(message.content or [])]
-    return Message(role, [*parts, message.refusal] if message.refusal else parts)
+    parts += [message.refusal] if message.refusal else []
+    match message.role:
+        case "tool" | "function":
+            return Message("tool", parts, source=message.tool_call_id or message.name)
+        case "developer":
+            return Message("system", parts)
+        case role:
+            return Message(role, parts, calls)
 
 
 def _part(part: wire.Part, param: str) -> str | MediaPart:

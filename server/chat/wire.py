@@ -2,53 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field
 
 from sightserve.engines.prompt import Detail
-
-JsonObject = dict[str, Any]
-MAX_CHOICES = 128
-MAX_STOPS = 64
-
-
-class Wire(BaseModel):
-    # Any limit on length makes pydantic encode each string, and so reject halves of surrogate pairs.
-    model_config = ConfigDict(allow_inf_nan=False, str_min_length=0)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
-
-
-class WithoutMedia(Wire):
-    """Unknown keys are ignored, but not those under which other APIs carry media."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_media(cls, data: Any) -> Any:
-        for key in (
-            "image",
-            "images",
-            "image_url",
-            "input_audio",
-            "video_url",
-            "file",
-            "files",
-            "attachments",
-        ):
-            if isinstance(data, dict) and data.get(key):
-                raise ValueError(f"'{key}' is not read here. Send each picture as a part of type 'image_url'")
-        return data
-
-
-def _string_as(wrap: Any) -> BeforeValidator:
-    """Lets a bare string stand for a longer form, without the two errors that a union would report."""
-    return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
+from sightserve.server.generation.options import MAX_TOP_LOGPROBS, Options
+from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
+from sightserve.server.wire import Exact, Wire, WithoutMedia, string_as
 
 
 class Location(Wire):
@@ -56,7 +15,7 @@ class Location(Wire):
     detail: Detail = "auto"
 
 
-Url = Annotated[Location, _string_as(lambda url: {"url": url})]
+Url = Annotated[Location, string_as(lambda url: {"url": url}, str | Location)]
 
 
 class TextPart(WithoutMedia):
@@ -96,90 +55,68 @@ class AudioPart(Wire):
 Part = Annotated[
     TextPart | RefusalPart | ImagePart | VideoPart | AudioUrlPart | AudioPart, Field(discriminator="type")
 ]
+Content = Annotated[list[Part], string_as(lambda text: [{"type": "text", "text": text}], str | list[Part])]
+
+
+class FunctionCall(Wire):
+    name: str
+    arguments: str = Field("{}", description="JSON, as a string")
+
+
+class ToolCall(Wire):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
 
 
 class ChatMessage(WithoutMedia):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part], _string_as(lambda text: [{"type": "text", "text": text}])] | None = None
+    content: Content | None = None
+    name: str = ""
     refusal: str | None = None
-    tool_calls: list[Any] = []
-    function_call: Any = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str = ""
+    function_call: FunctionCall | None = None
     audio: Any = None
 
 
-class NamedSchema(Wire):
-    model_config = ConfigDict(extra="forbid")  # a schema written here, one level too high, must not be lost
-
-    name: str = ""
-    description: str = ""
-    strict: bool = True
-    definition: JsonObject | None = Field(None, alias="schema")
+class ChatTool(Wire):
+    type: Literal["function"]
+    function: Function
 
 
-class ResponseFormat(Wire):
-    model_config = ConfigDict(extra="forbid")
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    definition: JsonObject | None = Field(None, alias="schema")  # llama.cpp's place for it
+class Name(Wire):
+    name: str
 
 
-class StructuredOutputs(Wire):
-    model_config = ConfigDict(extra="forbid")
-
-    definition: JsonObject | str | None = Field(None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
+class NamedTool(Wire):
+    type: Literal["function"]
+    function: Name
 
 
-class StreamOptions(Wire):
-    include_usage: bool = False
+class Allowed(Wire):
+    mode: Mode
+    tools: list[NamedTool]
 
 
-class ChatRequest(WithoutMedia):
-    model_config = ConfigDict(extra="allow")
+class AllowedTools(Wire):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
 
-    model: str | None = None
+
+class TemplateVariables(Exact):
+    enable_thinking: bool | None = None
+
+
+class ChatRequest(Options):
     messages: list[ChatMessage] = Field(min_length=1)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0, ge=0, le=1)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    repeat_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: int | None = None
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Mode | NamedTool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
 
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
-    n_predict: int = Field(-1, ge=-1)
-    min_tokens: int = Field(0, ge=0)
-    stop: Annotated[list[str], _string_as(lambda stop: [stop])] = Field([], max_length=MAX_STOPS)
-    stop_token_ids: list[int] = []
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: JsonObject | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    json_schema: JsonObject | str | None = None
-    regex: str | None = None
-    grammar: str | None = None
-    ebnf: str | None = None
-
-    cache_salt: str = ""
-    cache_prompt: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: TemplateVariables = TemplateVariables()

@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Media, Modality
-from sightserve.server.messages import MediaPart
+from sightserve.server.generation.messages import MediaPart
 
 
 def resolve(part: MediaPart, accepted: frozenset[Modality]) -> Media:

@@ -1,0 +1,129 @@
+"""A multipart form, as the JSON body that it stands for."""
+
+import base64
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any, get_args
+from urllib.parse import urlsplit
+
+from fastapi.routing import APIRoute
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message
+
+from sightserve.engines.errors import RequestError
+from sightserve.engines.prompt import Detail
+from sightserve.server.chat.wire import ChatRequest
+from sightserve.server.generation.unsupported import IGNORED
+from sightserve.server.wire import JsonObject
+
+MEDIA_TYPE = "multipart/form-data"
+OWN_FIELDS: dict[str, JsonObject] = {
+    "image": {"type": "array", "items": {"type": "string", "format": "binary"}},
+    "prompt": {"type": "string", "examples": ["What is in this picture?"]},
+    "system": {"type": "string", "examples": [""]},
+    "schema": {"type": "string", "format": "binary", "description": "A JSON schema for the answer"},
+    "detail": {"type": "string", "enum": list(get_args(Detail))},
+}
+# These are taken as they are typed, even if they look like JSON.
+TEXT_FIELDS = frozenset(
+    "cache_salt detail ebnf grammar guided_grammar guided_regex guided_whitespace_pattern model prompt regex "
+    "stop system".split()
+)
+KNOWN_FIELDS = IGNORED.union(OWN_FIELDS, ChatRequest.model_fields) - {"messages"}
+
+
+class JsonOrFormRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle_json = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            if request.headers.get("content-type", "").lower().startswith(MEDIA_TYPE):
+                _refuse_other_sites(request)
+                request = _with_json_body(request, _body(await _fields(request)))
+            return await handle_json(request)
+
+        return handle
+
+
+def _refuse_other_sites(request: Request) -> None:
+    """A browser sends a form from any page, without the preflight that guards JSON."""
+    if "origin" in request.headers and urlsplit(request.headers["origin"]).netloc != request.headers.get(
+        "host"
+    ):
+        raise HTTPException(403, "Forms are not accepted from pages of other sites.")
+
+
+async def _fields(request: Request) -> list[tuple[str, str | bytes]]:
+    async with request.form() as form:
+        return [
+            (name, value if isinstance(value, str) else await value.read())
+            for name, value in form.multi_items()
+        ]
+
+
+def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
+    """Pictures and prompts make one message, in the order in which they came."""
+    body: JsonObject = {}
+    parts: list[JsonObject] = []
+    for name, value in fields:
+        if name not in KNOWN_FIELDS:
+            raise RequestError(
+                f"A form has no field '{name[:64]}'. Send 'image', 'prompt' and 'schema'.", name[:64]
+            )
+        if value == "":  # a box left empty
+            continue
+        if name == "image":
+            parts.append({"type": "image_url", "image_url": {"url": _url(value)}})
+        elif name == "prompt":
+            parts.append({"type": "text", "text": _read(name, value)})
+        elif name == "stop":
+            body.setdefault(name, []).append(_read(name, value))
+        elif name in body:
+            raise RequestError(f"The form gives '{name}' twice.", name)
+        else:
+            body[name] = _read(name, value)
+    if not parts:
+        raise RequestError("The form needs an 'image' or a 'prompt'.", "prompt")
+    if (detail := body.pop("detail", "auto")) not in get_args(Detail):
+        raise RequestError(f"'detail' must be one of {', '.join(get_args(Detail))}.", "detail")
+    for part in parts:
+        part.get("image_url", {})["detail"] = detail
+    if "schema" in body:
+        if not isinstance(schema := body.pop("schema"), dict) or "response_format" in body:
+            raise RequestError("'schema' must be a JSON object, and the only constraint.", "schema")
+        body["response_format"] = {"type": "json_schema", "schema": schema}
+    system = [{"role": "system", "content": body.pop("system")}] if "system" in body else []
+    return body | {"messages": [*system, {"role": "user", "content": parts}]}
+
+
+def _url(image: str | bytes) -> str:
+    if isinstance(image, bytes):
+        return f"data:;base64,{base64.b64encode(image).decode()}"
+    if ":" not in image[:8]:
+        raise RequestError("'image' must be a file. With curl, put @ before its name.", "image")
+    return image
+
+
+def _read(name: str, value: str | bytes) -> Any:
+    data = value if isinstance(value, bytes) else value.encode()
+    try:
+        is_json = (
+            name == "schema" or isinstance(value, bytes) or value.lstrip("\ufeff \r\n").startswith(("{", "["))
+        )
+        return json.loads(data) if is_json and name not in TEXT_FIELDS else data.decode("utf-8-sig")
+    except (ValueError, RecursionError) as error:
+        kind = "UTF-8 text" if name in TEXT_FIELDS else "JSON"
+        raise RequestError(f"'{name}' is not {kind}: {error}.", name) from error
+
+
+def _with_json_body(request: Request, body: JsonObject) -> Request:
+    scope, unread = dict(request.scope), [json.dumps(body).encode()]
+    MutableHeaders(scope=scope)["content-type"] = "application/json"
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": unread.pop()} if unread else await request.receive()
+
+    return Request(scope, receive)

@@ -1,0 +1,1 @@
+"""What the three APIs share: their options, the way to the engine, and the answers that come back."""

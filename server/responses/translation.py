@@ -1,0 +1,67 @@
+"""A request for a response, to a job."""
+
+from sightserve.engines.errors import RequestError
+from sightserve.engines.prompt import Modality
+from sightserve.server.generation.constraints import constraint_of, described
+from sightserve.server.generation.jobs import Job, Planner, Question
+from sightserve.server.generation.messages import Conversation, MediaPart, Message
+from sightserve.server.generation.prompting import PromptWriter
+from sightserve.server.generation.requests import blank_request
+from sightserve.server.responses import wire
+from sightserve.server.tools.toolbox import Call, Function, Selection, toolbox_of
+
+
+def translate(body: wire.ResponseRequest, writer: PromptWriter) -> Job | Question:
+    form = body.text.format
+    if form.type == "text" and form.definition is not None:
+        raise RequestError("A schema needs the type 'json_schema', not 'text'.", "text.format.type")
+    constraint = constraint_of(
+        body, ("text.format", "json", None if form.type == "text" else described(form))
+    )
+    wants_logprobs = body.top_logprobs or wire.LOGPROBS in body.include
+    blank = blank_request(body, constraint, body.top_logprobs if wants_logprobs else None)
+    functions: dict[str, Function] = {f"tools[{i}]": tool for i, tool in enumerate(body.tools)}
+    toolbox = toolbox_of(functions, _selection(body), body.parallel_tool_calls)
+    return Planner(Conversation(_messages(body), toolbox), blank, writer).plan()
+
+
+def _selection(body: wire.ResponseRequest) -> Selection:
+    match body.tool_choice:
+        case wire.FlatNamedTool(name=name):
+            return Selection("required", [name], is_single=True)
+        case wire.FlatAllowedTools(mode=mode, tools=tools):
+            return Selection(mode, [tool.name for tool in tools])
+        case mode:
+            return Selection(mode)
+
+
+def _messages(body: wire.ResponseRequest) -> list[Message]:
+    messages = [Message("system", [body.instructions])] if body.instructions else []
+    for index, item in enumerate(body.input):
+        match item:
+            case wire.InputMessage():
+                role = "system" if item.role == "developer" else item.role
+                messages.append(Message(role, _parts(item.content, f"input[{index}].content")))
+            case wire.InputResult():
+                messages.append(
+                    Message("tool", _parts(item.output, f"input[{index}].output"), source=item.call_id)
+                )
+            case wire.InputCall():
+                if not messages or messages[-1].role != "assistant":
+                    messages.append(Message("assistant", []))
+                messages[-1].calls.append(Call(item.call_id, item.name, item.arguments))
+    return messages
+
+
+def _parts(parts: list[wire.InputPart], param: str) -> list[str | MediaPart]:
+    return [_part(part, f"{param}[{index}]") for index, part in enumerate(parts)]
+
+
+def _part(part: wire.InputPart, param: str) -> str | MediaPart:
+    match part:
+        case wire.InputText():
+            return part.text
+        case wire.InputRefusal():
+            return part.refusal
+        case wire.InputImage():
+            return MediaPart(Modality.IMAGE_URL, part.image_url, param, part.detail)

@@ -1,0 +1,101 @@
+"""The request as clients send it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from sightserve.engines.prompt import Detail
+from sightserve.server.generation.options import MAX_TOP_LOGPROBS, NamedSchema, Options
+from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
+from sightserve.server.wire import Exact, Wire, WithoutMedia, string_as
+
+LOGPROBS = "message.output_text.logprobs"
+
+
+class InputText(WithoutMedia):
+    type: Literal["input_text", "output_text"]
+    text: str
+
+
+class InputRefusal(Wire):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class InputImage(Wire):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Detail = "auto"
+
+
+InputPart = Annotated[InputText | InputRefusal | InputImage, Field(discriminator="type")]
+InputParts = Annotated[
+    list[InputPart], string_as(lambda text: [{"type": "input_text", "text": text}], str | list[InputPart])
+]
+
+
+class InputMessage(WithoutMedia):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: InputParts
+
+
+class InputCall(Wire):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class InputResult(WithoutMedia):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: InputParts
+
+
+def _message_by_default(item: Any) -> Any:
+    return item | {"type": "message"} if isinstance(item, dict) and not item.get("type") else item
+
+
+Item = Annotated[
+    InputMessage | InputCall | InputResult, Field(discriminator="type"), BeforeValidator(_message_by_default)
+]
+Items = Annotated[list[Item], Field(min_length=1)]
+
+
+class FlatTool(Function):
+    type: Literal["function"]
+
+
+class FlatNamedTool(Wire):
+    type: Literal["function"]
+    name: str
+
+
+class FlatAllowedTools(Wire):
+    type: Literal["allowed_tools"]
+    mode: Mode
+    tools: list[FlatNamedTool]
+
+
+class TextFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class TextOptions(Exact):
+    format: TextFormat = TextFormat(type="text")
+    verbosity: str | None = None
+
+
+class ResponseRequest(Options):
+    input: Annotated[Items, string_as(lambda text: [{"role": "user", "content": text}], str | Items)]
+    instructions: str | None = None
+    text: TextOptions = TextOptions()
+    n: Literal[1] = 1
+    include: list[str] = []
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    metadata: dict[str, str] = {}
+
+    tools: list[FlatTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Mode | FlatNamedTool | FlatAllowedTools = "auto"
+    parallel_tool_calls: bool = True

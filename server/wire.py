@@ -1,0 +1,51 @@
+"""How every request body is read."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+JsonObject = dict[str, Any]
+MEDIA_KEYS = "attachments file files image image_url images input_audio video_url".split()
+
+
+class Wire(BaseModel):
+    # Any limit on length makes pydantic encode each string, and so reject halves of surrogate pairs.
+    model_config = ConfigDict(allow_inf_nan=False, str_min_length=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, data: Any) -> Any:
+        return (
+            {key: value for key, value in data.items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
+
+
+class Exact(Wire):
+    """For objects in which an unknown key may be a schema in the wrong place, which must not be lost."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class WithoutMedia(Wire):
+    """Unknown keys are ignored, but not those under which other APIs carry media."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_media(cls, data: Any) -> Any:
+        for key in MEDIA_KEYS:
+            if isinstance(data, dict) and data.get(key):
+                raise ValueError(
+                    f"'{key}' is not read here. Send each picture as a part of a message's content"
+                )
+        return data
+
+
+def string_as(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
+    """Lets a bare string stand for a longer form, without the two errors that a union would report.
+
+    `accepted` is the type that the API's description shows.
+    """
+    return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value, accepted)
