@@ -58,6 +58,12 @@ class Client:
         reply.seconds = time.perf_counter() - started
         return reply
 
+    def choose(self, *parts, **fields):
+        """The one choice of a whole, greedy reply."""
+        messages = [{"role": "user", "content": [self._part(part) for part in parts]}]
+        body = {"model": self._model, "messages": messages, "temperature": 0} | fields
+        return self._http.post("chat/completions", json=body).raise_for_status().json()["choices"][0]
+
     def _part(self, part):
         if isinstance(part, str):
             return {"type": "text", "text": part}

@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
+import functools
 import json
 import re
 import secrets
@@ -67,6 +68,15 @@ class Vocabulary:
     def encode_within_answer(self, text: str) -> list[int]:
         """Tokens that spell just this text, without the space that some tokenizers put first."""
         return self.for_grammars.tokenize_str(text.replace(GRAMMAR_MARK, ""))
+
+    @functools.cached_property
+    def after_lone_space(self) -> list[int]:
+        """The end tokens, after the one-byte tokens that never join a space before them. Digits lead."""
+        spellings = {self.bytes_of(token_id): token_id for token_id in range(self.size)}
+        apart = [data for data in spellings if len(data) == 1 and b" " + data not in spellings]
+        return [spellings[data] for data in sorted(apart, key=lambda data: not data.isdigit())] + [
+            *self.stop_ids
+        ]
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id in self.unused_ids:

@@ -11,6 +11,9 @@ from typing_extensions import TypedDict
 
 from sightserve.engines.errors import EngineError, RequestError
 
+Problem = dict[str, Any]  # as pydantic reports it
+MOST_RIVALS = 8
+
 
 class ErrorDetails(TypedDict):
     message: str
@@ -56,32 +59,42 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def _explain(error: RequestValidationError, content_type: str) -> RequestError:
-    problem = error.errors()[0]
-    if "json" not in content_type.lower():
+    if "json" not in content_type.lower() and not isinstance(error.body, dict):
         return RequestError(
             f"The body must be sent as JSON, not as '{content_type}'. "
             "With curl, add -H 'Content-Type: application/json'."
         )
-    if problem["type"] == "json_invalid":
+    first, *others = error.errors()
+    if first["type"] == "json_invalid":
         return RequestError(
-            f"The body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][1]}."
+            f"The body is not valid JSON: {first['ctx']['error']} at character {first['loc'][1]}."
         )
-    param = _place(problem["loc"][1:], error.body)
+    problem = min([first, *others[:MOST_RIVALS]], key=lambda problem: _rank(problem, first, error.body))
+    param = _place(problem, error.body)
     reason = "This field is not supported here" if problem["type"] == "extra_forbidden" else problem["msg"]
     return RequestError(f"{param or 'The body'}: {reason.removeprefix('Value error, ')}.", param or None)
 
 
-def _place(location: tuple[str | int, ...], body: Any) -> str:
-    """A path such as `messages[0].content[1].text`, without the union tags that pydantic mixes in."""
-    path, after_index = "", False
-    for step in location:
-        if isinstance(body, str):
-            break  # the rest lies in the longer form that the string stands for
-        if isinstance(step, int):
-            path += f"[{step}]"
-            body = body[step] if isinstance(body, list) else None
-        elif not (after_index and isinstance(body, dict) and body.get("type") == step) and "[" not in step:
-            path += f".{step}"
-            body = body.get(step) if isinstance(body, dict) else None
-        after_index = isinstance(step, int)
+def _rank(problem: Problem, first: Problem, body: Any) -> int:
+    """A wrong `type` explains the other faults of its object. So does a fault within a union's member."""
+    place, first_place = _place(problem, body), _place(first, body)
+    if place == f"{first_place.rpartition('.')[0]}.type":
+        return 0
+    return 1 if place.startswith(f"{first_place}.") else 2
+
+
+def _place(problem: Problem, body: Any) -> str:
+    """A path such as `messages[0].content[1].text`, without the names of union members that pydantic adds."""
+    path, steps, is_part = "", problem["loc"][1:], False
+    for number, step in enumerate(steps, 1):
+        is_tag, is_part = (
+            is_part and body.get("type") == step,
+            False,
+        )  # a part of type `text` has such a field too
+        if isinstance(step, int) and isinstance(body, list):
+            path, body = f"{path}[{step}]", body[step]
+            is_part = path.endswith(f".content[{step}]") and isinstance(body, dict)
+        elif isinstance(body, dict) and not is_tag:
+            if step in body or (number == len(steps) and problem["type"] == "missing"):
+                path, body = f"{path}.{step}", body.get(step)
     return path.removeprefix(".")

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from puppet import Puppet
 from serving import Server, sightserve
 
 from sightserve.engines.families import family_of
@@ -61,6 +62,19 @@ def data_dir(tmp_path_factory):
 @pytest.fixture(scope="session")
 def serve(data_dir):
     return lambda *arguments: Server(*arguments, "--data-dir", data_dir)
+
+
+@pytest.fixture(scope="session")
+def server(serve):
+    """With default settings."""
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def puppet(smolvlm, vocabulary):
+    with Puppet(smolvlm, vocabulary) as puppet:
+        yield puppet
 
 
 @pytest.fixture(scope="session")

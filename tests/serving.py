@@ -30,7 +30,16 @@ def wait_until(condition, seconds=60):
     return result
 
 
-class Server:
+class Asking:
+    def ask(self, messages, extra=None, **options):
+        """Greedy unless told otherwise. `messages` may be one user turn's content."""
+        if isinstance(messages, str) or "role" not in messages[0]:
+            messages = [{"role": "user", "content": messages}]
+        options = {"model": self.model, "temperature": 0, "max_tokens": 8} | options
+        return self.client.chat.completions.create(messages=messages, extra_body=extra, **options)
+
+
+class Server(Asking):
     def __init__(self, *arguments):
         self._arguments = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
 
@@ -61,13 +70,6 @@ class Server:
         assert self.process.poll() is None, self.log
         match = re.search(r"Serving .* at (http://\S+)/v1", self.log)
         return match and match[1]
-
-    def ask(self, messages, extra=None, **options):
-        """Greedy unless told otherwise. `messages` may be one user turn's content."""
-        if isinstance(messages, str) or "role" not in messages[0]:
-            messages = [{"role": "user", "content": messages}]
-        options = {"model": self.model, "temperature": 0, "max_tokens": 8} | options
-        return self.client.chat.completions.create(messages=messages, extra_body=extra, **options)
 
     def load(self):
         health = self.http.get("/health").json()

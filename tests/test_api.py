@@ -22,12 +22,6 @@ ENDLESS = {"messages": HELLO, "ignore_eos": True}
 JPEG = file_bytes(draw_receipt(3)[0], "JPEG")
 
 
-@pytest.fixture(scope="module")
-def server(serve):
-    with serve() as server:
-        yield server
-
-
 def says(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
 
@@ -94,6 +88,25 @@ def test_the_same_seed_gives_the_same_answer_from_the_cache(server, extra):
     assert cached.usage.prompt_tokens_details.cached_tokens == cached.usage.prompt_tokens
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [(None, "猫 é🙂 end."), ("🙂 e", "猫 é"), (["é🙃", "d."], "猫 é🙂 en"), (".x", "猫 é🙂 end.")],
+)
+def test_characters_and_stop_strings_may_be_split_over_tokens(puppet, stop, expected):
+    puppet.says(*["猫 é🙂 end."] * 2)
+    pieces = [c.choices[0].delta.content for c in puppet.ask("Hi", stop=stop, max_tokens=40, stream=True)]
+    assert "".join(filter(None, pieces)) == content(puppet.ask("Hi", stop=stop, max_tokens=40)) == expected
+    assert len(pieces) > 4
+
+
+def test_usage_can_come_with_every_chunk(puppet):
+    puppet.says("abc")
+    chunks = puppet.ask(
+        "Hi", stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True}
+    )
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [0, 2, 3, 4, 5, 5]
+
+
 def test_logprobs_are_the_models_own(server):
     plain = server.ask("Hi", max_tokens=1, logprobs=True, top_logprobs=3, extra={"cache_prompt": False})
     bent = server.ask(
@@ -155,6 +168,22 @@ def test_parse_returns_a_model(server):
         ({"structured_outputs": {"grammar": 'root ::= "ab"'}}, "ab"),
         ({"guided_json": {"const": 3}}, "3"),
         ({"grammar": 'start: "ab"'}, "ab"),
+        ({"structured_outputs": {"json": {"const": [1, 2]}, "disable_any_whitespace": True}}, "[1, 2]"),
+        (
+            {
+                "structured_outputs": {
+                    "json": {"properties": {}, "type": "object"},
+                    "disable_additional_properties": True,
+                }
+            },
+            "{}",
+        ),
+        ({"structured_outputs": {"choice": ["ab"]}}, "ab"),
+        ({"guided_json": {"const": [1, 2]}, "guided_whitespace_pattern": ""}, "[1,2]"),
+        ({"json_schema": {"const": 3}, "chat_template_kwargs": {"enable_thinking": False}}, "3"),
+        ({"regex": "ab"}, "ab"),
+        ({"ebnf": 'root ::= "ab"'}, "ab"),
+        ({"guided_regex": "a\nb|a", "stop": "\n"}, "a"),
     ],
 )
 def test_constraints(server, fields, answer):
@@ -220,6 +249,10 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
             "not supported",
         ),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "one constraint"),
+        ({"guided_json": {}, "guided_whitespace_pattern": "x?"}, "guided_json", "whitespace"),
+        ({"field_confidence": True}, "field_confidence", "JSON"),
+        ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs.tools", "not supported"),
+        (schema({"description": "half \ud83d"}), None, "surrogate"),
         ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
         ({"guided_regex": "a" * 500_001}, "guided_regex", "longer than"),
         ({"guided_json": '{"a":' * 3000 + "1" + "}" * 3000}, "guided_json", "recursion"),

@@ -160,6 +160,22 @@ def test_json_ends_even_if_the_model_wants_only_whitespace(vocabulary, prompt):
     assert answer.finished.reason == "stop" and len(json.loads(answer.text)) == 2
 
 
+@pytest.mark.parametrize(("kind", "token"), [("string", b' "'), ("boolean", b" true"), ("integer", b" ")])
+def test_a_space_stands_alone_only_where_it_does_in_ordinary_text(vocabulary, kind, token):
+    logits = np.zeros(VOCAB_SIZE, np.float32)
+    for bonus, word in enumerate([" true", ' "', " "], 1):
+        logits[vocabulary.encode_within_answer(word)] = bonus
+    schema = {"type": "object", "properties": {"a": {"type": kind}}, "required": ["a"]}
+    answer = Bench(vocabulary, ScriptedRunner(script=lambda *_: logits)).answer(
+        prompt_of(5),
+        constraint=Constraint("json", json.dumps(schema)),
+        sampling=Sampling(temperature=0),
+        stopping=Stopping(4),
+        top_logprobs=0,
+    )
+    assert answer.logprobs[3].chosen.token == token
+
+
 def test_healing_lets_a_token_span_prompt_and_answer(vocabulary):
     bench = Bench(vocabulary)
     prompt = prompt_of((1,), *vocabulary.encode([Text("The answer is ")]))

@@ -140,3 +140,11 @@ def test_a_failing_encoder_harms_no_other_request(vocabulary):
     bench.drain()
     assert bench.answers[stream, 0].finished.completion_tokens == 5
     assert isinstance(error := bench.answers[picture, 0].error, EngineError) and "division" not in str(error)
+
+
+def test_a_lower_priority_number_goes_first(vocabulary):
+    bench = Bench(vocabulary, ScriptedRunner(replace(ROOMY, num_slots=1)))
+    for token, priority in ((11, 0), (12, 5), (13, -1), (14, 0)):
+        bench.add(prompt_of(token), stopping=Stopping(1), priority=priority)
+    bench.drain()
+    assert [row.token_ids for (row,) in bench.runner.steps] == [[13], [11], [14], [12]]

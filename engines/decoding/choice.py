@@ -64,9 +64,11 @@ class Choice:
         if not (request.constraint or self._transcript.num_lead_bytes):
             self._grammar = None  # if there was one, it was only to write the healed text
         allowed = self._grammar.allowed() if self._grammar else None
-        too_early = position < request.stopping.min_tokens
-        token_id = self._sampler.sample(logits, position, allowed, self._end_ids if too_early else ())
+        avoided = self._end_ids if position < request.stopping.min_tokens else frozenset()
+        token_id = self._sampler.sample(logits, position, allowed, avoided)
         if self._grammar:
+            if self._grammar.strands(token_id):
+                token_id = self._sampler.sample(logits, position, allowed, avoided | {token_id})
             self._grammar.consume(token_id)
         log_odds = log_odds_among(logits, token_id, allowed) if request.wants_odds else None
         return Written(token_id, self._logprobs(logits, token_id), log_odds)

@@ -54,6 +54,16 @@ class Grammar:
         self._check()
         return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
 
+    def strands(self, token_id: int) -> bool:
+        """Whether this is a lone space, and all that may follow would join a space in ordinary text.
+
+        A model that hoped to write a number gets there, and then takes the opening quote for a closing one.
+        """
+        if self._vocabulary.bytes_of(token_id) != b" ":
+            return False
+        pairs = ([token_id, follower] for follower in self._vocabulary.after_lone_space)
+        return all(self._matcher.validate_tokens(pair) < 2 for pair in pairs)
+
     def consume(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
         self._check()

@@ -3,10 +3,6 @@
 A rewrite may allow less than its source, but never more.
 """
 
-import math
-from decimal import Decimal
-from typing import Any, TypeGuard
-
 from sightserve.engines.schemas.flat import (
     HOLD_ALTERNATIVES,
     HOLD_BY_NAME,
@@ -16,6 +12,7 @@ from sightserve.engines.schemas.flat import (
     Part,
     SchemaError,
 )
+from sightserve.engines.schemas.numbers import check_constants, is_number, take_bounds
 from sightserve.engines.schemas.strings import FORMATS, without_look_ahead
 from sightserve.engines.schemas.unions import tagged_branches
 
@@ -27,9 +24,6 @@ UNENFORCEABLE = frozenset(
     "$dynamicRef $recursiveRef contains dependencies dependentRequired dependentSchemas if not "
     "unevaluatedItems unevaluatedProperties uniqueItems x-guidance".split()
 )
-EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
-LARGEST_BOUND = 9e18  # and their whole parts in 64 bits
-DOUBLE_DIGITS = 15
 
 
 def narrow(schema: FlatSchema, is_closed: bool) -> None:
@@ -42,7 +36,8 @@ def narrow(schema: FlatSchema, is_closed: bool) -> None:
         is_nullable = keywords.get("nullable") is True
         _drop_or_refuse(part)
         _narrow_strings(keywords)
-        _narrow_numbers(part)
+        check_constants(part)
+        _also(keywords, take_bounds(part))
         _narrow_keys(schema, part, may_close)
         if is_nullable:  # OpenAPI's word, which the OpenAI SDK writes for Zod 3
             schema.parts.append(inner := Part(part.place, dict(keywords)))
@@ -89,29 +84,6 @@ def _narrow_strings(keywords: Keywords) -> None:
         _also(keywords, FORMATS[name])
 
 
-def _narrow_numbers(part: Part) -> None:
-    keywords = part.keywords
-    for keyword in ("const", "enum"):
-        if _has_inexact_integer(keywords.get(keyword)):
-            raise SchemaError(keyword, part.place, "has an integer of more than 53 bits.")
-    for inclusive, exclusive, inwards in (
-        ("minimum", "exclusiveMinimum", 1),
-        ("maximum", "exclusiveMaximum", -1),
-    ):
-        for keyword in (inclusive, exclusive):
-            if _is_number(bound := keywords.get(keyword)) and abs(bound) > EXACT_INTEGERS:
-                if bound * inwards > LARGEST_BOUND:
-                    raise SchemaError(keyword, part.place, f"is beyond {LARGEST_BOUND:g}.")
-                nearest = max(-LARGEST_BOUND, min(bound, LARGEST_BOUND))
-                keywords[keyword] = math.nextafter(nearest, inwards * math.inf)
-        if _is_number(bound := keywords.get(exclusive)) and keywords.get("type") != "integer":
-            # Keep a gap, or a reader would round 0.99999999999999999 to the very bound.
-            written = Decimal(repr(bound))
-            gap = Decimal(inwards).scaleb(max(written.adjusted(), 0) + 1 - DOUBLE_DIGITS)
-            del keywords[exclusive]
-            _also(keywords, {inclusive: float(written + gap)})
-
-
 def _narrow_keys(schema: FlatSchema, part: Part, may_close: bool) -> None:
     keywords = part.keywords
     if "propertyNames" in keywords:
@@ -119,12 +91,13 @@ def _narrow_keys(schema: FlatSchema, part: Part, may_close: bool) -> None:
     required, fewest = keywords.get("required", []), keywords.get("minProperties")
     if not isinstance(required, list):
         return
-    if _is_number(fewest) and fewest > max(len(required), 1):  # a grammar would count one key twice
+    if is_number(fewest) and fewest > max(len(required), 1):  # a grammar would count one key twice
         raise SchemaError(
             "minProperties", part.place, "is supported up to 1, or the number of required keys."
         )
     listed = keywords.get("properties")
-    if may_close and isinstance(listed, dict) and all(isinstance(k, str) and k in listed for k in required):
+    is_described = isinstance(listed, dict) and all(isinstance(k, str) and k in listed for k in required)
+    if may_close and (is_described or ("patternProperties" in keywords and not required)):
         keywords.setdefault("additionalProperties", False)
 
 
@@ -160,13 +133,3 @@ def _also(keywords: Keywords, more: Keywords) -> None:
         keywords |= more
     elif isinstance(others := keywords.get("allOf", []), list):  # or llguidance will refuse the schema
         keywords["allOf"] = [*others, more]
-
-
-def _is_number(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _has_inexact_integer(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_inexact_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > EXACT_INTEGERS

@@ -64,8 +64,8 @@ def without_look_ahead(pattern: str) -> Keywords | None:
 
 def _decimal(limits: dict[str, int]) -> Keywords:
     def number(whole: int | None, places: int | None) -> str:
-        before = "0" if whole == 0 else rf"\d{{1,{whole or ''}}}"
-        return before if places == 0 else rf"{before}(?:\.\d{{1,{places or ''}}})?"
+        before, after = rf"\d{{1,{whole or ''}}}", rf"\.\d{{1,{places or ''}}}"
+        return f"0{after}" if whole == 0 else before if places == 0 else f"{before}(?:{after})?"
 
     if (digits := limits.get("DIGITS")) is not None:
         numbers = [number(whole, digits - whole) for whole in range(digits + 1)]

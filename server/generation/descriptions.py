@@ -8,13 +8,13 @@ from sightserve.engines.contract import Constraint
 from sightserve.engines.schemas.flat import HOLD_ALTERNATIVES, FlatSchema, Keywords
 
 LONGEST_MEANING = 200  # characters beside a key; the prompt has the whole description
-LONGEST_PATH = 200
+DEEPEST_INDENT = 12
 MOST_OPTIONS = 20
 
 
 class Field(NamedTuple):
-    path: str  # such as items[].price, and empty for the root
-    key: str | None
+    depth: int  # in objects
+    key: str | None  # the root and the items of an array have none
     descriptions: list[str]
     options: list[Any]
 
@@ -30,28 +30,28 @@ def fields_of(constraint: Constraint | None) -> list[Field]:
         return []  # the engine refuses it, and says why
     fields: list[Field] = []
     opened: set[int] = set()
-    pending: list[tuple[str, str | None, Any]] = [("", None, schema.root)]
+    pending: list[tuple[int, str | None, Any]] = [(0, None, schema.root)]
     while pending:
-        path, key, start = pending.pop()
+        depth, key, start = pending.pop()
         views = list(_views(schema, start, opened))
         descriptions = [text.strip() for view in views if isinstance(text := view.get("description"), str)]
         options = [option for view in views for option in _held(view, "enum", list)]
-        fields.append(Field(path, key, list(filter(None, dict.fromkeys(descriptions))), options))
+        fields.append(Field(depth, key, list(filter(None, dict.fromkeys(descriptions))), options))
         fresh = [view for view in views if id(view) not in opened]
         opened.update(map(id, fresh))
-        pending += reversed([child for view in fresh for child in _children(view, path[-LONGEST_PATH:])])
+        pending += reversed([child for view in fresh for child in _children(view, depth + (key is not None))])
     return fields
 
 
 def listing(fields: list[Field]) -> list[str]:
-    """A line for each field below the root."""
+    """A line for each field below the root, worded as the model will meet it beside its key."""
     lines = []
-    for path, key, descriptions, options in fields[1:]:
-        line = f"- {path}"
-        if 0 < len(options) <= MOST_OPTIONS:
-            line += f" ({' or '.join(json.dumps(option, ensure_ascii=False) for option in options)})"
-        if key is not None or descriptions:
-            lines.append(f"{line}: {' '.join(descriptions)}" if descriptions else line)
+    for depth, key, descriptions, options in fields[1:]:
+        about = " ".join(descriptions)
+        line = f"{about} ({key})" if about and key else about or key
+        if line and 0 < len(options) <= MOST_OPTIONS:
+            line += f": {' or '.join(json.dumps(option, ensure_ascii=False) for option in options)}"
+        lines += [f"{'  ' * min(depth, DEEPEST_INDENT)}- {line}"] if line else []
     return lines
 
 
@@ -86,17 +86,16 @@ def _views(schema: FlatSchema, start: Any, opened: set[int]) -> Iterator[Keyword
                 pending += [schema.target(view)] if "$ref" in view else []
 
 
-def _children(view: Keywords, path: str) -> Iterator[tuple[str, str | None, Any]]:
+def _children(view: Keywords, depth: int) -> Iterator[tuple[int, str | None, Any]]:
     for key, child in _held(view, "properties", dict).items():
-        yield f"{path}.{key}".removeprefix("."), key, child
-    for index, child in enumerate(_held(view, "prefixItems", list) or _held(view, "items", list)):
-        yield f"{path}[{index}]", None, child
-    if child := _held(view, "items", dict):
-        yield f"{path}[]", None, child
-    for child in filter(
-        None, [_held(view, "additionalProperties", dict), *_held(view, "patternProperties", dict).values()]
-    ):
-        yield f"{path}.*".removeprefix("."), None, child
+        yield depth, key, child
+    unnamed = [*_held(view, "prefixItems", list), *_held(view, "items", list)]
+    unnamed += [
+        view.get("items"),
+        view.get("additionalProperties"),
+        *_held(view, "patternProperties", dict).values(),
+    ]
+    yield from ((depth, None, child) for child in unnamed if isinstance(child, dict))
 
 
 def _held(view: Keywords, keyword: str, kind: type) -> Any:

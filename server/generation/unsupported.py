@@ -8,15 +8,15 @@ from typing import Any
 from sightserve.engines.errors import RequestError
 
 IGNORED = frozenset(
-    "guided_decoding_backend max_tool_calls metadata prediction prompt_cache_key prompt_cache_options "
-    "prompt_cache_retention reasoning reasoning_effort safety_identifier service_tier store user "
-    "verbosity".split()
+    "access_programs background_options guided_decoding_backend max_tool_calls metadata prediction "
+    "prompt_cache_key prompt_cache_options prompt_cache_retention reasoning reasoning_effort "
+    "safety_identifier service_tier storage_routing store user verbosity".split()
 )
 # Each may be absent, empty, false or zero. Some are read by one API, and refused by the others.
 REFUSED = frozenset(
     "allowed_token_ids audio background bad_words chat_template chat_template_kwargs context_management "
     "continue_final_message conversation custom_logit_processor dry_multiplier echo function_call functions "
-    "input instructions logits_processors logprobs lora lora_path messages mirostat "
+    "image input instructions logits_processors logprobs lora lora_path messages mirostat "
     "mm_processor_kwargs moderation previous_response_id prompt prompt_embeds prompt_logprobs suffix text "
     "tools truncate_prompt_tokens use_beam_search xtc_probability".split()
 )

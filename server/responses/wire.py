@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from sightserve.engines.prompt import Detail
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, NamedSchema, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
-from sightserve.server.wire import Exact, Wire, WithoutMedia, string_as
+from sightserve.server.wire import Exact, JsonObject, Wire, WithoutMedia, string_as
 
 LOGPROBS = "message.output_text.logprobs"
 
@@ -65,6 +65,10 @@ Items = Annotated[list[Item], Field(min_length=1)]
 
 class FlatTool(Function):
     type: Literal["function"]
+    # Hints to the hosted service about when to load a tool, and what it returns.
+    allowed_callers: list[str] | None = None
+    defer_loading: bool = False
+    output_schema: JsonObject | None = None
 
 
 class FlatNamedTool(Wire):

@@ -1,0 +1,80 @@
+"""Bounds on numbers, in terms that llguidance enforces exactly."""
+
+import math
+from decimal import Decimal
+from typing import Any, TypeGuard
+
+from sightserve.engines.schemas.flat import Keywords, Part, SchemaError
+
+EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
+LARGEST_BOUND = 9e18  # and their whole parts in 64 bits
+DOUBLE_DIGITS = 15
+
+
+def check_constants(part: Part) -> None:
+    for keyword in ("const", "enum"):
+        if _has_inexact_integer(part.keywords.get(keyword)):
+            raise SchemaError(keyword, part.place, "has an integer of more than 53 bits.")
+
+
+def take_bounds(part: Part) -> Keywords:
+    """Removes the part's bounds, and returns what to enforce instead."""
+    low = _take_bound(part, "minimum", "exclusiveMinimum", 1)
+    high = _take_bound(part, "maximum", "exclusiveMaximum", -1)
+    bounds, kinds = _between(low, high), part.keywords.get("type")
+    kinds = kinds if isinstance(kinds, list) else [kinds]
+    if not bounds or low > high or "number" not in kinds:
+        return bounds
+    # A number that llguidance wrongly holds unfinished would be given more digits, and so another value.
+    # That befalls -0.90 in a range that reaches zero, and 99.9 in one that ends at 99.99.
+    ranges = [(low, min(high, _just_inside(0, -1))), (max(low, 0), high)]
+    pieces = [{"type": "number", **_between(start, end)} for start, end in ranges if start <= end]
+    shorter = [{"const": value} for end in (low, high) for value in _beginnings(end) if low <= value <= high]
+    return {
+        "anyOf": [*pieces, *shorter, *({"type": kind} for kind in kinds if kind not in ("number", "integer"))]
+    }
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _take_bound(part: Part, inclusive: str, exclusive: str, inwards: int) -> float:
+    keywords, bounds = part.keywords, [-inwards * math.inf]
+    if isinstance(keywords.get(exclusive), bool) and keywords.pop(exclusive) and inclusive in keywords:
+        keywords[exclusive] = keywords.pop(inclusive)  # as draft 4 writes it
+    for keyword in (inclusive, exclusive):
+        if not is_number(bound := keywords.get(keyword)):
+            continue
+        if bound * inwards > LARGEST_BOUND:
+            raise SchemaError(keyword, part.place, f"is beyond {LARGEST_BOUND:g}.")
+        if abs(bound) > EXACT_INTEGERS:
+            bound = math.nextafter(max(-LARGEST_BOUND, min(bound, LARGEST_BOUND)), inwards * math.inf)
+        elif keyword == exclusive:
+            bound = _just_inside(bound, inwards)
+        bounds.append(bound)
+        del keywords[keyword]
+    return max(bounds, key=lambda bound: bound * inwards)
+
+
+def _just_inside(bound: float, inwards: int) -> float:
+    """Without a gap, a reader would round 0.99999999999999999 to the very bound that it must not reach."""
+    written = Decimal(repr(bound))
+    return float(written + Decimal(inwards).scaleb(min(max(written.adjusted(), 0) + 1 - DOUBLE_DIGITS, 0)))
+
+
+def _between(low: float, high: float) -> Keywords:
+    return {
+        keyword: bound for keyword, bound in (("minimum", low), ("maximum", high)) if math.isfinite(bound)
+    }
+
+
+def _beginnings(bound: float) -> set[float]:
+    whole, _, places = f"{Decimal(repr(bound)):f}".partition(".")
+    return {float(f"{whole}.{places[:count]}") for count in range(1, min(len(places), DOUBLE_DIGITS))}
+
+
+def _has_inexact_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_inexact_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > EXACT_INTEGERS

@@ -1,0 +1,96 @@
+"""The real routes and decoding over a socket, with a model that says what it is told, a byte at a time."""
+
+import asyncio
+import socket
+import threading
+
+import httpx
+import numpy as np
+import openai
+import uvicorn
+from scripted import VOCAB_SIZE, ScriptedRunner
+from serving import Asking, wait_until
+
+from sightserve.engines.contract import Failed, Load
+from sightserve.engines.decoding.step_loop import StepLoop
+from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.families import family_of
+from sightserve.engines.intake import Intake
+from sightserve.engines.runner import Limits
+from sightserve.server.app import create_app
+
+END = 49279
+
+
+class Puppet(Asking):
+    """Wants to say `lines[0]` to the first request that reaches it, `lines[1]` to the next, and so on."""
+
+    model = "puppet"
+    load = Load()
+
+    def __init__(self, smolvlm, vocabulary):
+        self._vocabulary = vocabulary
+        self._byte_ids = {data[0]: n for n in range(END) if len(data := vocabulary.bytes_of(n)) == 1}
+        self._limits = Limits(num_slots=8, context_length=2000, kv_tokens=16000, step_tokens=2000)
+        self._intake = Intake(family_of(smolvlm), ScriptedRunner(self._limits).traits)
+        self.info = self._intake.info
+        self.says()
+
+    def __enter__(self):
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self._server = uvicorn.Server(uvicorn.Config(create_app(self, [self.model]), log_config=None))
+        self._thread = threading.Thread(target=self._server.run, args=[[listener]])
+        self._thread.start()
+        wait_until(lambda: self._server.started)
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        self.http = httpx.Client(base_url=url)
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.http.close()
+        self._server.should_exit = True
+        self._thread.join()
+
+    def says(self, *lines, fails_after=None):
+        self._lines, self._fails_after, self.requests = list(lines), fails_after, []
+
+    @property
+    def prompts(self):
+        return [request.prompt.text for request in self.requests]
+
+    def cancel(self, request_id):
+        pass
+
+    async def generate(self, request):
+        self.requests.append(request)
+        line = (self._lines.pop(0) if self._lines else "").encode()
+        try:
+            accepted, choices = self._intake.prepare(request)
+        except RequestError as error:
+            yield Failed(error)
+            return
+        yield accepted
+        by_byte = not (request.constraint and request.constraint.kind == "choice")  # whose odds are weighed
+        runner = ScriptedRunner(self._limits, lambda held, _: self._logits(held, line, by_byte))
+        loop, steps = StepLoop(runner, 1), 0
+        loop.add(choices)
+        while loop.has_work:
+            if (steps := steps + 1) == self._fails_after:
+                yield Failed(EngineError("Broken."))
+                return
+            for _, event in loop.step() + loop.take_text():
+                yield event
+            await asyncio.sleep(0)
+
+    def _logits(self, held, line, by_byte):
+        said = b"".join(map(self._vocabulary.bytes_of, held)).rpartition(b"Assistant:")[2]
+        rest = (b" " + line).removeprefix(said) if (b" " + line).startswith(said) else b""
+        logits = np.zeros(VOCAB_SIZE, np.float32)
+        logits[END] = 30
+        if rest:
+            logits[self._vocabulary.for_grammars.tokenize_bytes(rest)[0]] = 60
+            logits[self._byte_ids[rest[0]]] += 90 * by_byte
+        return logits
