@@ -61,15 +61,34 @@ class Client:
     def choose(self, *parts, **fields):
         """The one choice of a whole, greedy reply."""
         messages = [{"role": "user", "content": [self._part(part) for part in parts]}]
-        body = {"model": self._model, "messages": messages, "temperature": 0} | fields
-        return self._http.post("chat/completions", json=body).raise_for_status().json()["choices"][0]
+        return self.post("chat/completions", messages=messages, **fields)["choices"][0]
+
+    def respond(self, picture, question, **fields):
+        parts = [
+            {"type": "input_image", "detail": "auto", **self._detail, "image_url": self._url(picture)},
+            {"type": "input_text", "text": question},
+        ]
+        return self.post("responses", input=[{"role": "user", "content": parts}], **fields)
+
+    def post(self, route, **fields):
+        body = {"model": self._model, "temperature": 0} | fields
+        return self._http.post(route, json=body).raise_for_status().json()
 
     def _part(self, part):
         if isinstance(part, str):
             return {"type": "text", "text": part}
-        kind = "png" if part.startswith(b"\x89PNG") else "jpeg"
-        url = f"data:image/{kind};base64,{base64.b64encode(part).decode()}"
-        return {"type": "image_url", "image_url": {"url": url, **self._detail}}
+        return {"type": "image_url", "image_url": {"url": self._url(part), **self._detail}}
+
+    def _url(self, picture):
+        kind = "png" if picture.startswith(b"\x89PNG") else "jpeg"
+        return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+
+
+def tool(name, description, parameters):
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
 
 
 def as_file(picture, kind):

@@ -13,7 +13,7 @@ import random
 from collections import Counter
 from itertools import product
 
-from client import Client, as_file
+from client import Client, as_file, tool
 from PIL import ImageFilter
 from receipts import draw_receipt, receipt_file, receipt_items
 from workloads import QUESTION, SCHEMA
@@ -47,10 +47,13 @@ TOOLS = {
         "Keep her number: 5551.",
     ),
 }
-CHAT = """Good morning!|Tell me a riddle.|How tall is Mount Everest?|Write a haiku about rain.|What is 12 times 12?
-Explain how tides work.|Who wrote Hamlet?|List four fruits.|Sorry, never mind.|Summarise the plot of Cinderella.
-Give me a synonym for quick.|Is a tomato a fruit?|Write a SQL query that counts rows.|Describe a desert.|OK
-Bonjour, comment vas-tu ?|Suggest a name for a dog.|Why is music relaxing?|What is a share?|Count to five."""
+CHAT = (
+    "Good morning!|Tell me a riddle.|How tall is Mount Everest?|Write a haiku about rain.|What is 12 x 12?|"
+    "Explain how tides work.|Who wrote Hamlet?|List four fruits.|Sorry, never mind.|OK|Is a tomato a fruit?|"
+    "Summarise the plot of Cinderella.|Give me a synonym for quick.|Write a SQL query that counts rows.|"
+    "Describe a desert.|Bonjour, comment vas-tu ?|Suggest a name for a dog.|Why is music relaxing?|"
+    "What is a share?|Count to five."
+).split("|")
 
 
 def descriptions(client, seeds):
@@ -94,7 +97,7 @@ def confidence(client, seeds):
 
 
 def tools(client, _):
-    offered = [_tool(name, {}, description) for name, (description, *_) in TOOLS.items()]
+    offered = [tool(name, description, {}) for name, (description, *_) in TOOLS.items()]
 
     def called(message):
         calls = client.choose(message, tools=offered, max_tokens=30)["message"].get("tool_calls")
@@ -107,8 +110,7 @@ def tools(client, _):
             sum(bool(f) for f, _ in outcomes),
         )
         yield {"messages": kind, "calls": num_calls, "right": num_right, "of": len(TOOLS)}
-    chat = CHAT.replace("\n", "|").split("|")
-    yield {"messages": "chat", "calls": sum(bool(called(message)) for message in chat), "of": len(chat)}
+    yield {"messages": "chat", "calls": sum(bool(called(message)) for message in CHAT), "of": len(CHAT)}
 
 
 def _schema(keys, order, is_described):
@@ -129,19 +131,14 @@ def _schema(keys, order, is_described):
 
 
 def _ways_to_ask(schema):
-    tool = _tool("save_receipt", schema, "Save what a receipt says.")
     return {
         "response_format": {
             "response_format": {"type": "json_schema", "json_schema": {"name": "r", "schema": schema}}
         },
-        "tool": {"tools": [tool], "tool_choice": "required"},
-    }
-
-
-def _tool(name, parameters, description):
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
+        "tool": {
+            "tools": [tool("save_receipt", "Save what a receipt says.", schema)],
+            "tool_choice": "required",
+        },
     }
 
 

@@ -86,6 +86,7 @@ def _rank(problem: Problem, first: Problem, body: Any) -> int:
 def _place(problem: Problem, body: Any) -> str:
     """A path such as `messages[0].content[1].text`, without the names of union members that pydantic adds."""
     path, steps, is_part = "", problem["loc"][1:], False
+    missing_step = len(steps) if problem["type"] == "missing" else None
     for number, step in enumerate(steps, 1):
         is_tag, is_part = (
             is_part and body.get("type") == step,
@@ -94,7 +95,6 @@ def _place(problem: Problem, body: Any) -> str:
         if isinstance(step, int) and isinstance(body, list):
             path, body = f"{path}[{step}]", body[step]
             is_part = path.endswith(f".content[{step}]") and isinstance(body, dict)
-        elif isinstance(body, dict) and not is_tag:
-            if step in body or (number == len(steps) and problem["type"] == "missing"):
-                path, body = f"{path}.{step}", body.get(step)
+        elif isinstance(body, dict) and not is_tag and (step in body or number == missing_step):
+            path, body = f"{path}.{step}", body.get(step)
     return path.removeprefix(".")

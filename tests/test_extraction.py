@@ -195,7 +195,7 @@ def test_a_blurred_total_is_doubtful_and_a_forced_value_is_certain(server):
     [
         ({"tool_choice": "required"}, [THREE_CALLS], ["/0/city", "/1", "/2/city"]),
         ({"tool_choice": "required", "parallel_tool_calls": False}, [THREE_CALLS], ["/city"]),
-        ({}, ["no tool", "Fine."], []),
+        ({}, ["chat", "Fine."], []),
     ],
 )
 def test_confidence_in_calls(puppet, options, lines, pointers):

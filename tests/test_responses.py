@@ -112,7 +112,7 @@ def test_parse_and_stream_read_a_receipt(server):
 
 
 def test_output_goes_back_in_as_input(puppet):
-    puppet.says("Hello.", "weather", 'weather {"city": "Oslo"}\nweather_clock {}', "no tool", "Cold.")
+    puppet.says("Hello.", "weather", 'weather {"city": "Oslo"}\nweather_clock {}', "chat", "Cold.")
     items = [{"role": "user", "content": "Hi"}]
     items += puppet.client.responses.create(model="puppet", input=items).output
     items += [{"type": "message", "role": "user", "content": "And outside?"}]

@@ -77,7 +77,7 @@ def allowed(mode, *tools):
         ({"tool_choice": "none"}, [THREE_CALLS], []),
         ({}, ["weather", THREE_CALLS], ["weather", "weather_clock", "weather"]),
         ({}, ["weather_clock", "weather_clock {}"], ["weather_clock"]),
-        ({}, ["no tool", "Fine."], []),
+        ({}, ["chat", "Fine."], []),
         ({}, ["Well, whether or not", "Fine."], []),
         ({"response_format": COUNT}, ["weather_clock", "weather_clock {}"], ["weather_clock"]),
         ({"response_format": COUNT, "tool_choice": "required"}, ["weather_clock {}"], ["weather_clock"]),
@@ -92,7 +92,7 @@ def test_tool_choice(puppet, options, lines, expected):
 
 
 def test_without_a_call_the_answer_keeps_to_its_format(puppet):
-    puppet.says("no tool", "12 or so")
+    puppet.says("chat", "12 or so")
     assert content(puppet.ask("Hi", tools=[WEATHER], response_format=COUNT)) == "12"
 
 
@@ -158,7 +158,7 @@ BAD_PATTERN = {"properties": {"code": {"pattern": "(?=a)"}}}
         ({"tools": [CLOCK], "tool_choice": ONLY_WEATHER}, "tool_choice", "not in 'tools'"),
         ({"tools": [CLOCK], "tool_choice": "any"}, "tool_choice", "'required'"),
         ({"tools": [CLOCK], "tool_choice": {"type": "function"}}, "tool_choice.function", "required"),
-        ({"tool_choice": "required"}, "tool_choice", "no tool"),
+        ({"tool_choice": "required"}, "tool_choice", "chat"),
         ({"tools": [CLOCK], "continue_final_message": True}, "tool_choice", "'none'"),
     ],
 )

@@ -11,10 +11,13 @@ LONGEST_MEANING = 200  # characters beside a key; the prompt has the whole descr
 DEEPEST_INDENT = 12
 MOST_OPTIONS = 20
 
+_Child = tuple[int, str | None, bool, Any]  # a field's depth, key and whether it is optional, and its schema
+
 
 class Field(NamedTuple):
     depth: int  # in objects
     key: str | None  # the root and the items of an array have none
+    is_optional: bool
     descriptions: list[str]
     options: list[Any]
 
@@ -30,13 +33,15 @@ def fields_of(constraint: Constraint | None) -> list[Field]:
         return []  # the engine refuses it, and says why
     fields: list[Field] = []
     opened: set[int] = set()
-    pending: list[tuple[int, str | None, Any]] = [(0, None, schema.root)]
+    pending: list[_Child] = [(0, None, False, schema.root)]
     while pending:
-        depth, key, start = pending.pop()
+        depth, key, is_optional, start = pending.pop()
         views = list(_views(schema, start, opened))
         descriptions = [text.strip() for view in views if isinstance(text := view.get("description"), str)]
         options = [option for view in views for option in _held(view, "enum", list)]
-        fields.append(Field(depth, key, list(filter(None, dict.fromkeys(descriptions))), options))
+        fields.append(
+            Field(depth, key, is_optional, list(filter(None, dict.fromkeys(descriptions))), options)
+        )
         fresh = [view for view in views if id(view) not in opened]
         opened.update(map(id, fresh))
         pending += reversed([child for view in fresh for child in _children(view, depth + (key is not None))])
@@ -46,7 +51,7 @@ def fields_of(constraint: Constraint | None) -> list[Field]:
 def listing(fields: list[Field]) -> list[str]:
     """A line for each field below the root, worded as the model will meet it beside its key."""
     lines = []
-    for depth, key, descriptions, options in fields[1:]:
+    for depth, key, _, descriptions, options in fields[1:]:
         about = " ".join(descriptions)
         line = f"{about} ({key})" if about and key else about or key
         if line and 0 < len(options) <= MOST_OPTIONS:
@@ -55,13 +60,16 @@ def listing(fields: list[Field]) -> list[str]:
     return lines
 
 
+def asking_for(fields: list[Field]) -> list[str]:
+    lines = listing(fields)
+    return ["Answer in JSON with these fields:", *lines] if lines else ["Answer in JSON."]
+
+
 def note_on(fields: list[Field]) -> str:
     """For the prompt. Empty where the schema describes nothing."""
     if not any(field.descriptions for field in fields):
         return ""
-    lines = listing(fields)
-    request = "Answer in JSON with these fields:" if lines else "Answer in JSON."
-    return "\n".join([*fields[0].descriptions, request, *lines])
+    return "\n".join([*fields[0].descriptions, *asking_for(fields)])
 
 
 def key_meanings(fields: Iterable[Field]) -> dict[str, str]:
@@ -86,16 +94,17 @@ def _views(schema: FlatSchema, start: Any, opened: set[int]) -> Iterator[Keyword
                 pending += [schema.target(view)] if "$ref" in view else []
 
 
-def _children(view: Keywords, depth: int) -> Iterator[tuple[int, str | None, Any]]:
+def _children(view: Keywords, depth: int) -> Iterator[_Child]:
+    required = set(map(str, _held(view, "required", list)))
     for key, child in _held(view, "properties", dict).items():
-        yield depth, key, child
+        yield depth, key, key not in required, child
     unnamed = [*_held(view, "prefixItems", list), *_held(view, "items", list)]
     unnamed += [
         view.get("items"),
         view.get("additionalProperties"),
         *_held(view, "patternProperties", dict).values(),
     ]
-    yield from ((depth, None, child) for child in unnamed if isinstance(child, dict))
+    yield from ((depth, None, False, child) for child in unnamed if isinstance(child, dict))
 
 
 def _held(view: Keywords, keyword: str, kind: type) -> Any:

@@ -12,7 +12,7 @@ from sightserve.server.generation.messages import Conversation
 from sightserve.server.generation.prompting import PromptWriter
 from sightserve.server.tools.calls import CallFormat
 from sightserve.server.tools.toolbox import Toolbox
-from sightserve.server.tools.wording import NO_TOOL, asking_which_tool, note_on_calls
+from sightserve.server.tools.wording import asking_which_tool, name_for_no_tool, note_on_calls
 
 # The grammar makes the model give some name. It counts only if the model might have given it unforced.
 LEAST_LOGPROB_TO_CALL = math.log(0.25)
@@ -72,7 +72,7 @@ class Planner:
 
     def _which_tool(self, toolbox: Toolbox) -> Question:
         """Asked apart, so that an answer without a call is the very one that no tools would have given."""
-        names = json.dumps([NO_TOOL, *(tool.name for tool in toolbox.tools)])
+        names = json.dumps([name_for_no_tool(toolbox.tools), *(tool.name for tool in toolbox.tools)])
         choice = Constraint("choice", names, "tools", CallFormat(toolbox.tools, False).parts())
         request = replace(
             self._blank,
