@@ -18,19 +18,22 @@ ROOT = Path(__file__).parents[1]
 ENGINES = ["torch", "onnx"]
 
 
-def readme_example(language, clue, url):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def example(page, language, clue, url):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     return next(block for block in blocks if clue in block).replace("http://127.0.0.1:8000", url)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_the_readme_reads_a_receipt_with_curl_and_the_sdk(serve, engine):
+def test_the_examples_read_a_receipt_with_curl_and_the_sdk(serve, engine):
     _, expected = receipt_file(7)  # the one in docs/examples
     with serve("--engine", engine) as server:
         run = {"cwd": ROOT, "text": True}
-        stream = subprocess.check_output(["bash", "-c", readme_example("sh", "curl", server.url)], **run)
+        whole, stream = (
+            subprocess.check_output(["bash", "-c", example(page, "sh", "curl", server.url)], **run)
+            for page in ("README.md", "docs/api.md")
+        )
         printed = subprocess.check_output(
-            [sys.executable, "-c", readme_example("python", "OpenAI", server.url)], **run
+            [sys.executable, "-c", example("README.md", "python", "OpenAI", server.url)], **run
         )
     chunks = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
     assert len(chunks) > 3
@@ -38,7 +41,9 @@ def test_the_readme_reads_a_receipt_with_curl_and_the_sdk(serve, engine):
     assert (
         json.loads("".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)) == expected
     )
-    assert json.loads(printed) == expected
+    (choice,) = json.loads(whole)["choices"]
+    assert json.loads(printed) == json.loads(choice["message"]["content"]) == expected
+    assert list(choice["field_confidence"]) == ["/store", "/date", "/total"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

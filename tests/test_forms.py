@@ -1,16 +1,12 @@
-"""Multipart forms on the chat route, as curl sends them."""
+"""Multipart forms on the chat route."""
 
 import json
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 from PIL import Image
 from serving import content, file_bytes, image, text
 
 ROUTE = "/v1/chat/completions"
-EXAMPLES = Path(__file__).parents[1] / "docs/examples"
 RED, BLUE = (file_bytes(Image.new("RGB", (64, 64), colour)) for colour in ("red", "blue"))
 
 
@@ -18,19 +14,6 @@ def post(server, *fields, **options):
     """Text is sent as a field, and bytes as a file."""
     parts = [(name, ("a.bin" if isinstance(value, bytes) else None, value)) for name, value in fields]
     return server.http.post(ROUTE, files=parts, **options)
-
-
-@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-def test_curl_reads_a_receipt(server):
-    fields = "image=@receipt.jpg prompt=Read. schema=@receipt.schema.json detail=original temperature=0"
-    command = [
-        "curl",
-        "-sS",
-        server.url + ROUTE,
-        *(word for field in fields.split() for word in ("-F", field)),
-    ]
-    (choice,) = json.loads(subprocess.check_output(command, cwd=EXAMPLES))["choices"]
-    assert json.loads(choice["message"]["content"])["total"] == 26.65
 
 
 def test_a_form_is_the_request_that_it_stands_for(server):
