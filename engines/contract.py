@@ -25,6 +25,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
+    ends_greedily: bool = False  # where a grammar lets the answer end or go on, chance has no say
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Constraint:
     param: str | None = None  # what an error should blame
     parts: Mapping[str, "Constraint"] = field(default_factory=dict)  # a Lark grammar calls them as @name
     is_closed: bool = False  # whether a schema's objects have no unlisted keys, unless it allows them
+    is_object: bool = False  # whether the answer must be an object, whatever else the schema allows
     whitespace: str | None = None  # a regex for the gaps in JSON
 
 
@@ -81,6 +83,7 @@ class Odds(NamedTuple):
     start: int
     end: int
     value: float
+    as_an_end: float  # of any token that would end a JSON string or number as this one would
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from sightserve.engines.errors import StartupError
 from sightserve.engines.model_files import read_json
 from sightserve.engines.prompt import Text
+from sightserve.engines.punctuation import Punctuation
 
 # In llguidance's copy of the tokenizer, control tokens carry this non-character in their names. It would
 # otherwise force the control token wherever a grammar spells one out, and then refuse to consume it.
@@ -70,13 +71,8 @@ class Vocabulary:
         return self.for_grammars.tokenize_str(text.replace(GRAMMAR_MARK, ""))
 
     @functools.cached_property
-    def after_lone_space(self) -> list[int]:
-        """The end tokens, after the one-byte tokens that never join a space before them. Digits lead."""
-        spellings = {self.bytes_of(token_id): token_id for token_id in range(self.size)}
-        apart = [data for data in spellings if len(data) == 1 and b" " + data not in spellings]
-        return [spellings[data] for data in sorted(apart, key=lambda data: not data.isdigit())] + [
-            *self.stop_ids
-        ]
+    def punctuation(self) -> Punctuation:
+        return Punctuation([self.bytes_of(token_id) for token_id in range(self.size)], self.stop_ids)
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id in self.unused_ids:

@@ -22,7 +22,7 @@ from sightserve.server.chat.wire import ChatRequest
 from sightserve.server.completions import replies as completion_replies
 from sightserve.server.completions import translation as completions
 from sightserve.server.completions.wire import CompletionRequest
-from sightserve.server.errors import handle_errors
+from sightserve.server.errors import blaming, handle_errors
 from sightserve.server.generation.answers import Answers
 from sightserve.server.generation.jobs import Job, Question
 from sightserve.server.generation.options import Options
@@ -105,7 +105,8 @@ def create_app(engine: Engine, model_names: list[str]) -> ASGIApp:
 
     @app.post("/v1/responses", response_model=response_objects.Response, **openapi.RESPONSES)
     async def create_response(body: ResponseRequest, http: Request) -> Response:
-        answers = await start(body, http, lambda: responses.translate(body, writer))
+        with blaming({"messages": "input"}):
+            answers = await start(body, http, lambda: responses.translate(body, writer))
         if body.stream:
             return EventStream(response_replies.chunks(body, answers), is_named=True)
         return _json(await response_replies.whole(body, answers))

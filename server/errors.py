@@ -1,6 +1,8 @@
 """Every failure, in OpenAI's envelope."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request
@@ -10,6 +12,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from sightserve.engines.errors import EngineError, RequestError
+from sightserve.server.wire import NO_FILES
 
 Problem = dict[str, Any]  # as pydantic reports it
 MOST_RIVALS = 8
@@ -47,6 +50,16 @@ def describe(error: Exception) -> Described:
     return Described(status, {"error": {"message": message, "type": kind, "param": param, "code": code}})
 
 
+@contextmanager
+def blaming(names: dict[str, str]) -> Iterator[None]:
+    """Gives errors the names by which this caller knows the fields."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = names.get(error.param or "", error.param)
+        raise
+
+
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):
@@ -72,6 +85,8 @@ def _explain(error: RequestValidationError, content_type: str) -> RequestError:
     problem = min([first, *others[:MOST_RIVALS]], key=lambda problem: _rank(problem, first, error.body))
     param = _place(problem, error.body)
     reason = "This field is not supported here" if problem["type"] == "extra_forbidden" else problem["msg"]
+    if problem["type"] == "union_tag_invalid" and problem["ctx"]["tag"] in ("file", "input_file"):
+        reason = NO_FILES
     return RequestError(f"{param or 'The body'}: {reason.removeprefix('Value error, ')}.", param or None)
 
 
@@ -85,16 +100,18 @@ def _rank(problem: Problem, first: Problem, body: Any) -> int:
 
 def _place(problem: Problem, body: Any) -> str:
     """A path such as `messages[0].content[1].text`, without the names of union members that pydantic adds."""
-    path, steps, is_part = "", problem["loc"][1:], False
+    path, steps, is_tagged = "", problem["loc"][1:], False
     missing_step = len(steps) if problem["type"] == "missing" else None
     for number, step in enumerate(steps, 1):
-        is_tag, is_part = (
-            is_part and body.get("type") == step,
+        is_tag, is_tagged = (
+            is_tagged and body.get("type") == step,
             False,
         )  # a part of type `text` has such a field too
         if isinstance(step, int) and isinstance(body, list):
             path, body = f"{path}[{step}]", body[step]
-            is_part = path.endswith(f".content[{step}]") and isinstance(body, dict)
+            is_tagged = path.endswith(f".content[{step}]") and isinstance(body, dict)
         elif isinstance(body, dict) and not is_tag and (step in body or number == missing_step):
             path, body = f"{path}.{step}", body.get(step)
+        else:
+            is_tagged = isinstance(body, dict) and str(step).startswith("tagged-union")
     return path.removeprefix(".")

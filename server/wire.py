@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 JsonObject = dict[str, Any]
+NO_FILES = "PDFs and stored files are not supported. Send each page as a picture, inline"
 MEDIA_KEYS = "attachments file files image image_url images input_audio video_url".split()
 
 
@@ -41,6 +42,16 @@ class WithoutMedia(Wire):
                     f"'{key}' is not read here. Send each picture as a part of a message's content"
                 )
         return data
+
+
+def refused(reason: str) -> BeforeValidator:
+    """For a field that is declared only so that it cannot be passed over."""
+
+    def refuse(value: Any) -> None:
+        if value:
+            raise ValueError(reason)
+
+    return BeforeValidator(refuse)
 
 
 def string_as(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:

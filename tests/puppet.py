@@ -73,7 +73,7 @@ class Puppet(Asking):
             yield Failed(error)
             return
         yield accepted
-        by_byte = not (request.constraint and request.constraint.kind == "choice")  # whose odds are weighed
+        by_byte = not (request.constraint and "NAME" in request.constraint.source)  # a pick's odds count
         runner = ScriptedRunner(self._limits, lambda held, _: self._logits(held, line, by_byte))
         loop, steps = StepLoop(runner, 1), 0
         loop.add(choices)

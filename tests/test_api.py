@@ -249,7 +249,7 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
             "not supported",
         ),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "one constraint"),
-        ({"guided_json": {}, "guided_whitespace_pattern": "x?"}, "guided_json", "whitespace"),
+        ({"guided_json": {}, "guided_whitespace_pattern": "[ |\t]?"}, "guided_json", "whitespace"),
         ({"field_confidence": True}, "field_confidence", "JSON"),
         ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs.tools", "not supported"),
         (schema({"description": "half \ud83d"}), None, "surrogate"),
@@ -264,7 +264,8 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
         ({"guided_grammar": "root ::= ("}, "guided_grammar", "GBNF"),
         (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (schema({"x-guidance": {"lenient": True}}), "response_format", "x-guidance"),
-        (says({"type": "file", "file": {}}), "messages[0].content[0]", "'file'"),
+        (says({"type": "file", "file": {}}), "messages[0].content[0]", "PDFs"),
+        ({"system": "Be brief."}, "system", "role"),
         (says(text("a"), {"type": "text"}), "messages[0].content[1].text", "required"),
         (says({"type": "input_audio", "input_audio": {"data": ""}}), "messages[0].content[0]", "no audio"),
         (

@@ -11,7 +11,7 @@ from PIL import ImageFilter
 from receipts import draw_receipt, receipt_file
 from scripted import ROOMY, Bench, ScriptedRunner, context_of, logits_after, prompt_of, stuttering
 from serving import content, image, text
-from test_tools import CLOCK, THREE_CALLS, WEATHER
+from test_tools import BOTH, CLOCK, THREE_CALLS, WEATHER
 
 from sightserve.engines.contract import Constraint, Odds, Sampling, Stopping
 from sightserve.engines.families import family_of
@@ -154,13 +154,11 @@ def test_each_value_gets_the_odds_of_its_own_bytes(seed):
     rng = random.Random(seed)
     value = [random_value(rng, 3)]
     written = json.dumps(value, ensure_ascii=False, indent=rng.choice([None, 1])).encode()
-    odds = [Odds(place, place + 1, -1.0) for place in range(len(written))]
+    odds = [Odds(place, place + 1, -1.0, -1.0) for place in range(len(written))]
     whole = confidence_in(written, odds, is_whole=True)
     assert list(whole) == list(leaves(value))
     for pointer, leaf in leaves(value).items():
-        length = len(json.dumps(leaf, ensure_ascii=False).encode()) + (
-            not isinstance(leaf, str | list | dict)
-        )
+        length = len(json.dumps(leaf, ensure_ascii=False).encode()) + (type(leaf) in (int, float))
         assert whole[pointer] == pytest.approx(math.exp(-length))
     for cut in range(len(written)):
         assert confidence_in(written[:cut], odds).items() <= whole.items()
@@ -174,6 +172,29 @@ def test_odds_are_shares_of_what_the_grammar_allows(vocabulary):
     assert confidence_in(answer.text.encode(), answer.finished.odds) == {
         "/0": pytest.approx(math.exp(expected), 1e-4)
     }
+
+
+def test_the_values_that_a_field_can_have_share_all_its_probability(vocabulary):
+    def fond_of_a_lone_space(context, _):
+        logits = logits_after(context) / 9
+        logits[vocabulary.encode_within_answer(" true false")] += 20
+        logits[vocabulary.punctuation.space] += 22
+        return logits
+
+    schema = an_object(paid={"type": "boolean"}, code={"const": 1})
+    schema["properties"]["more"] = {
+        "const": 2
+    }  # optional, so that what follows the code is the model's choice
+    bench = Bench(vocabulary, ScriptedRunner(script=fond_of_a_lone_space))
+    fields = {"constraint": as_json(schema), "sampling": Sampling(seed=0), "wants_odds": True}
+    request = bench.add(prompt_of(5), num_choices=12, **fields)
+    bench.drain()
+    paid = {}
+    for answer in (bench.answers[request, choice] for choice in range(12)):
+        confidence = confidence_in(answer.text.encode(), answer.finished.odds)
+        paid[json.loads(answer.text)["paid"]] = confidence["/paid"]
+        assert confidence["/code"] == pytest.approx(1)
+    assert paid[True] + paid[False] == pytest.approx(1, abs=1e-3)
 
 
 def test_a_blurred_total_is_doubtful_and_a_forced_value_is_certain(server):
@@ -193,8 +214,8 @@ def test_a_blurred_total_is_doubtful_and_a_forced_value_is_certain(server):
 @pytest.mark.parametrize(
     ("options", "lines", "pointers"),
     [
-        ({"tool_choice": "required"}, [THREE_CALLS], ["/0/city", "/1", "/2/city"]),
-        ({"tool_choice": "required", "parallel_tool_calls": False}, [THREE_CALLS], ["/city"]),
+        ({"tool_choice": "required"}, [BOTH, THREE_CALLS], ["/0/city", "/1", "/2/city"]),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, ["weather", '{"city": "a"}'], ["/city"]),
         ({}, ["chat", "Fine."], []),
     ],
 )

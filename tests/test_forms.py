@@ -19,7 +19,7 @@ def post(server, *fields, **options):
 def test_a_form_is_the_request_that_it_stands_for(server):
     fields = [("prompt", "[First] "), ("image", RED), ("prompt", "\ufeffthen é".encode()), ("image", BLUE)]
     fields += [("system", "{Be brief}"), ("detail", "low"), ("seed", "4"), ("max_tokens", "9"), ("top_p", "")]
-    fields += [("logprobs", "true"), ("stop", "[x"), ("stop", "zz"), ("logit_bias", '{"30": -5}')]
+    fields += [("logprobs", "true"), ("stop", "[x"), ("stop", '["zz"]'), ("logit_bias", '{"30": -5}')]
     parts = [text("[First] "), image(RED, "low"), text("then é"), image(BLUE, "low")]
     messages = [{"role": "system", "content": "{Be brief}"}, {"role": "user", "content": parts}]
     options = {"seed": 4, "max_tokens": 9, "logprobs": True, "logit_bias": {"30": -5}, "temperature": 1}
@@ -47,8 +47,9 @@ def test_a_schema_as_editors_save_it(puppet, schema):
     [
         (("file", RED), "file", "no field"),
         (("image", "photo.jpg"), "image", "@"),
-        (("image", b""), "messages", "Image 1"),
-        (("schema", "schema.json"), "schema", "not JSON"),
+        (("image", b""), "image", "Image 1"),
+        (("schema", "schema.json"), "schema", "put @"),
+        (("schema", b'{"schema": {}}'), "schema", "restricts nothing"),
         (("schema", b"[1]"), "schema", "object"),
         (("prompt", b"\xff"), "prompt", "UTF-8"),
         (("detail", "huge"), "detail", "original"),
@@ -68,5 +69,5 @@ def test_a_broken_form_is_a_400(puppet):
 
 
 def test_only_our_own_pages_may_send_a_form(puppet):
-    for origin, status in ((str(puppet.http.base_url), 200), ("https://example.org", 403), ("null", 403)):
+    for origin, status in ((str(puppet.http.base_url), 200), ("https://example.org", 403), ("http://[", 403)):
         assert post(puppet, ("prompt", "Hi"), headers={"origin": origin}).status_code == status

@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 from receipts import receipt_file
 from serving import content, image, text
-from test_tools import CLOCK, THREE_CALLS, WEATHER, Receipt
+from test_tools import BOTH, CLOCK, THREE_CALLS, WEATHER, Receipt
 
 ROUTE = "/v1/responses"
 TOOLS = [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]
@@ -47,7 +47,7 @@ def said(response):
     ],
 )
 def test_events_come_in_order_and_add_up_to_the_whole(puppet, line, fields, items, ending):
-    puppet.says(line, line)
+    puppet.says(*([BOTH, line] if "tools" in fields else [line]) * 2)
     events = events_of(puppet, input="Hi", **fields)
     whole = Response.model_validate(puppet.http.post(ROUTE, json={"input": "Hi"} | fields).json())
     middle = [name for item in items for name in ["output_item.added", *item, "output_item.done"]]
@@ -112,7 +112,7 @@ def test_parse_and_stream_read_a_receipt(server):
 
 
 def test_output_goes_back_in_as_input(puppet):
-    puppet.says("Hello.", "weather", 'weather {"city": "Oslo"}\nweather_clock {}', "chat", "Cold.")
+    puppet.says("Hello.", BOTH, 'weather {"city": "Oslo"}\nweather_clock {}', "chat", "Cold.")
     items = [{"role": "user", "content": "Hi"}]
     items += puppet.client.responses.create(model="puppet", input=items).output
     items += [{"type": "message", "role": "user", "content": "And outside?"}]
@@ -156,11 +156,17 @@ def saying(part):
         ({"prompt": {"id": "p"}}, "prompt", "not supported"),
         ({"n": 2}, "n", "1"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
+        ({"input": "word " * 2000}, "input", "context length"),
+        (
+            {"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]},
+            "input[0].tool_calls",
+            "item",
+        ),
         ({"input": []}, "input", "at least 1"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "item_reference"),
         ({"input": [{"content": "Hi"}]}, "input[0].role", "required"),
-        (saying({"type": "input_file", "file_data": ""}), "input[0].content[0]", "input_file"),
-        (saying({"type": "input_image", "file_id": "1"}), "input[0].content[0].image_url", "required"),
+        (saying({"type": "input_file", "file_data": ""}), "input[0].content[0]", "PDFs"),
+        (saying({"type": "input_image", "file_id": "1"}), "input[0].content[0].file_id", "stored"),
         (saying({"type": "input_image", "image_url": "a.png"}), "input[0].content[0]", "inline"),
         (
             {"text": {"format": {"type": "json_schema", "json_schema": {}}}},

@@ -155,6 +155,10 @@ class Fork(pydantic.BaseModel):
         pydantic.SecretStr,
         bytes,
         tuple[int, Colour],
+        dict[datetime.date, bool],
+        dict[uuid.UUID, bool],
+        dict[Literal["a"], bool],
+        dict[Annotated[str, pydantic.Field(min_length=2, max_length=3)], bool],
         dict[Colour, pydantic.PositiveFloat],
         dict[Annotated[str, pydantic.Field(pattern="^k")], bool],
         Annotated[float, pydantic.Field(gt=0, lt=1)],
@@ -220,6 +224,7 @@ def test_a_range_allows_just_the_numbers_in_it(vocabulary, seed):
         schema = {"type": "number", **dict(rng.sample(list(bounds.items()), rng.randint(1, 2)))}
         grammar = Grammar.compile(Constraint("json", json.dumps(schema)), "", vocabulary)
         for text in texts:
+            # Zero and the bounds themselves lose some of their spellings with trailing zeros.
             if float(text) not in (low, high) and not re.fullmatch(r"-0|-?0\.0+", text):
                 assert grammar.accepts(text) == jsonschema.Draft202012Validator(schema).is_valid(
                     float(text)
@@ -245,6 +250,31 @@ FIELD_K = {"type": "object", "properties": {"k": {"const": 1}}}
         ({"type": "number", "exclusiveMaximum": 1}, {}, "0.999999", "0.99999999999999999"),
         ({"type": "number", "exclusiveMinimum": 0.1}, {}, "0.100001", "0.10000000000000000001"),
         ({"type": "integer", "maximum": 2**60 + 200}, {}, str(2**59), str(2**60 + 201)),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 1e-15}, {}, "0.0000000000000001", "0"),
+        ({"allOf": [{"type": "number"}, {"exclusiveMaximum": 100}]}, {}, "99.9", "100"),
+        ({"type": "number", "exclusiveMaximum": 0.3, "multipleOf": 0.01}, {}, "0.29", "0.3"),
+        ({"type": "integer", "exclusiveMaximum": -(2**53)}, {}, str(-(2**54)), str(-(2**53))),
+        ({"pattern": r"^a\vb$"}, {}, r'"a\u000bb"', '"ab"'),
+        ({"properties": {"k": {"pattern": r"^[^\x00]$"}}}, {}, '{"k": "a"}', r'{"k": "a", "\u006b": 2}'),
+        (
+            {"properties": {"a": {}, "b": {}}, "required": ["a"], "minProperties": 2},
+            {"is_closed": True},
+            '{"a": 1, "b": 1}',
+            '{"a": 1}',
+        ),
+        (
+            {"properties": {"k": {"oneOf": [{"type": "null"}, {"type": "string"}]}}},
+            {"is_closed": True},
+            "{}",
+            '{"j": 1}',
+        ),
+        (
+            {"oneOf": [{"type": "string", "nullable": True}, {"type": "number", "nullable": True}]},
+            {},
+            "null",
+            "[]",
+        ),
+        ({"properties": {}, "nullable": True}, {"is_object": True}, "{}", "null"),
         ({"format": "time"}, {}, '"23:59:59Z"', '"12:00:60Z"'),
         ({"type": "array", "uniqueItems": False}, {}, "[1, 1]", "1"),
         (
@@ -270,7 +300,8 @@ def test_edges(allows, schema, options, good, bad):
         ("not", {"not": {"type": "string"}}),
         ("if", {"if": {"type": "string"}, "then": {"minLength": 1}}),
         ("unevaluatedProperties", {"unevaluatedProperties": False}),
-        ("propertyNames", {"propertyNames": {"maxLength": 3}}),
+        ("propertyNames", {"propertyNames": {"format": "uri"}}),
+        ("propertyNames", {"propertyNames": {"not": {}}}),
         ("minProperties", {"type": "object", "minProperties": 2}),
         ("pattern", {"type": "string", "pattern": "^(?!x)"}),
         ("pattern", {"pattern": "("}),
@@ -299,6 +330,24 @@ def test_a_refusal_names_the_keyword_and_its_place(allows, keyword, field):
         allows(schema, "")
 
 
+@pytest.mark.parametrize(
+    "written", [{"name": "a", "schema": FIELD_K}, {"total": "number"}, {"$defs": {"a": FIELD_K}}]
+)
+def test_what_only_looks_like_a_schema_is_refused(allows, written):
+    with pytest.raises(RequestError, match="restricts nothing"):
+        allows(written, "1")
+    assert allows({"title": "Anything"}, "1")
+
+
+def test_references_cannot_multiply_the_work(allows):
+    def many(name):
+        return [{"$ref": f"#/$defs/{name}"}] * 200
+
+    tagged = {"type": "object", "properties": {"k": {"anyOf": [{"const": 1}] * 200}}, "required": ["k"]}
+    with pytest.raises(RequestError, match="too large"):
+        allows({"oneOf": many("a"), "$defs": {"a": {"anyOf": many("b")}, "b": tagged}}, "1")
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_malformed_schema_is_compiled_or_refused(allows, seed):
     rng, outcomes = random.Random(seed), set()
@@ -314,7 +363,9 @@ def test_a_malformed_schema_is_compiled_or_refused(allows, seed):
 
     for _ in range(500):
         try:
-            outcomes.add(allows({rng.choice(keywords.split()): junk(3)}, "{}"))
+            outcomes.add(
+                allows({rng.choice(keywords.split()): junk(3)}, "{}", is_closed=seed % 2, is_object=seed == 3)
+            )
         except RequestError:
             outcomes.add("refused")
     assert outcomes >= {True, "refused"}

@@ -22,6 +22,7 @@ WEATHER = {
 CLOCK = {"type": "function", "function": {"name": "weather_clock"}}
 ONLY_WEATHER = {"type": "function", "function": {"name": "weather"}}
 THREE_CALLS = 'weather {"city": "東京 {1}"}\nweather_clock {}\nweather {"city": "a\\nb"}'
+BOTH = "weather, weather_clock"  # as an answer to which tools are needed
 COUNT = {"type": "json_schema", "json_schema": {"name": "count", "schema": {"type": "integer"}}}
 
 
@@ -39,7 +40,7 @@ def streamed(server, **options):
 @pytest.mark.parametrize("max_tokens", [3, 12, 30, 200])
 def test_parallel_calls_agree_streamed_and_whole(puppet, max_tokens):
     options = {"tools": [WEATHER, CLOCK], "tool_choice": "required", "n": 2, "max_tokens": max_tokens}
-    puppet.says(THREE_CALLS, THREE_CALLS)
+    puppet.says(*[BOTH, THREE_CALLS] * 2)
     whole, stream = puppet.ask("Hi", logprobs=True, **options), streamed(puppet, logprobs=True, **options)
     for index, (one, other) in enumerate(zip(whole.choices, stream.choices, strict=True)):
         assert calls(whole, index) == calls(stream, index)
@@ -69,18 +70,19 @@ def allowed(mode, *tools):
 @pytest.mark.parametrize(
     ("options", "lines", "expected"),
     [
-        ({"tool_choice": "required", "parallel_tool_calls": False}, [THREE_CALLS], ["weather"]),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, [BOTH, '{"city": "a"}\n{}'], ["weather"]),
         ({"tool_choice": ONLY_WEATHER}, ['{"city": "a"}\n{"city": "b"}'], ["weather"]),
         ({"tool_choice": allowed("required", CLOCK)}, ["{}\n{}"], ["weather_clock"] * 2),
         ({"tool_choice": allowed("required", CLOCK)}, ["{}\n" * 30], ["weather_clock"] * MAX_CALLS),
         ({"tool_choice": allowed("auto", CLOCK)}, ["weather", "Fine."], []),
         ({"tool_choice": "none"}, [THREE_CALLS], []),
-        ({}, ["weather", THREE_CALLS], ["weather", "weather_clock", "weather"]),
-        ({}, ["weather_clock", "weather_clock {}"], ["weather_clock"]),
+        ({}, [BOTH, THREE_CALLS], ["weather", "weather_clock", "weather"]),
+        ({}, ["weather_clock", "{}"], ["weather_clock"]),
+        ({}, ["weather, or so", '{"city": "a"}\n{"city": "b"}'], ["weather"] * 2),
         ({}, ["chat", "Fine."], []),
         ({}, ["Well, whether or not", "Fine."], []),
-        ({"response_format": COUNT}, ["weather_clock", "weather_clock {}"], ["weather_clock"]),
-        ({"response_format": COUNT, "tool_choice": "required"}, ["weather_clock {}"], ["weather_clock"]),
+        ({"response_format": COUNT}, ["weather_clock", "{}"], ["weather_clock"]),
+        ({"response_format": COUNT, "tool_choice": "required"}, ["weather_clock", "{}"], ["weather_clock"]),
     ],
 )
 def test_tool_choice(puppet, options, lines, expected):
@@ -109,7 +111,7 @@ def test_a_stop_string_in_a_call_is_a_cut(puppet):
 
 
 def test_the_model_sees_its_calls_and_their_results(puppet):
-    puppet.says('weather {"city": "Oslo"}\nweather_clock {}', "Cold.")
+    puppet.says(BOTH, 'weather {"city": "Oslo"}\nweather_clock {}', "Cold.")
     messages = [{"role": "user", "content": "Hi"}]
     asked = (
         puppet.ask(messages, tools=[WEATHER, CLOCK], tool_choice="required", max_tokens=99).choices[0].message
@@ -121,8 +123,8 @@ def test_the_model_sees_its_calls_and_their_results(puppet):
         {"role": "tool", "tool_call_id": first.id, "content": [text("Snow<end_of_utterance>")]},
     ]
     puppet.ask(messages)
-    assert all(word in puppet.prompts[0] for word in ("weather: Get the weather.", "city", "weather_clock"))
-    prompt = puppet.requests[1].prompt
+    assert all(word in puppet.prompts[1] for word in ("weather: Get the weather.", "city", "weather_clock"))
+    prompt = puppet.requests[2].prompt
     assert prompt.text.split("<end_of_utterance>\n")[1:3] == [
         'Assistant: weather {"city": "Oslo"}\nweather_clock {}',
         "User: Result of weather_clock: Noon\nResult of weather: Snow<end_of_utterance>",
@@ -158,7 +160,12 @@ BAD_PATTERN = {"properties": {"code": {"pattern": "(?=a)"}}}
         ({"tools": [CLOCK], "tool_choice": ONLY_WEATHER}, "tool_choice", "not in 'tools'"),
         ({"tools": [CLOCK], "tool_choice": "any"}, "tool_choice", "'required'"),
         ({"tools": [CLOCK], "tool_choice": {"type": "function"}}, "tool_choice.function", "required"),
-        ({"tool_choice": "required"}, "tool_choice", "chat"),
+        ({"tools": [CLOCK], "tool_choice": allowed("any")}, "tool_choice.allowed_tools.mode", "'auto'"),
+        ({"tools": [CLOCK], "logit_bias": {"999999": 1}}, "logit_bias", "outside"),
+        ({"tools": [CLOCK | {"parameters": CITY}]}, "tools[0].parameters", "within 'function'"),
+        ({"tools": [tool(parameters=CITY["properties"])]}, "tools[0].function.parameters", "'city' at #"),
+        ({"tools": [tool(description="word " * 2000)]}, "messages", "list of tools"),
+        ({"tool_choice": "required"}, "tool_choice", "no tool"),
         ({"tools": [CLOCK], "continue_final_message": True}, "tool_choice", "'none'"),
     ],
 )
@@ -212,6 +219,13 @@ def test_an_offered_tool_is_called_when_it_is_asked_for(server):
     reply = server.ask("Search the web for news from Oslo.", tools=OFFICE, max_tokens=60)
     name, arguments = calls(reply)[0]
     assert name == "search_web" and "Oslo" in json.loads(arguments)["city"]
+
+
+def test_neither_chance_nor_the_list_of_tools_adds_calls(server):
+    delete = tool(name="delete_file", description="Delete a file.", parameters={"properties": {"path": {}}})
+    options = {"tools": [WEATHER, delete], "tool_choice": "required", "temperature": 1, "seed": 1, "n": 12}
+    reply = server.ask("Get the weather in Oslo.", max_tokens=60, **options)
+    assert [[name for name, _ in calls(reply, index)] for index in range(12)] == [["weather"]] * 12
 
 
 @pytest.mark.parametrize("colour", ["red", "blue"])

@@ -1,5 +1,7 @@
 """Writes one answer: masks, samples, forces and stops."""
 
+import functools
+
 from sightserve.engines.contract import Event, FinishReason, Request, TokenLogprobs
 from sightserve.engines.decoding.hints import Hints
 from sightserve.engines.decoding.opening import Opening, Writing
@@ -63,14 +65,19 @@ class Choice:
         request, position = self._request, self._transcript.num_tokens
         if not (request.constraint or self._transcript.num_lead_bytes):
             self._grammar = None  # if there was one, it was only to write the healed text
-        allowed = self._grammar.allowed() if self._grammar else None
-        avoided = self._end_ids if position < request.stopping.min_tokens else frozenset()
-        token_id = self._sampler.sample(logits, position, allowed, avoided)
-        if self._grammar:
-            if self._grammar.strands(token_id):
-                token_id = self._sampler.sample(logits, position, allowed, avoided | {token_id})
-            self._grammar.consume(token_id)
-        log_odds = log_odds_among(logits, token_id, allowed) if request.wants_odds else None
+        sample = functools.partial(self._sampler.sample, logits, position)
+        avoided = self._end_ids if position < request.stopping.min_tokens else ()
+        if not self._grammar:
+            token_id = sample(None, avoided)
+            return Written(token_id, self._logprobs(logits, token_id))
+        allowed, punctuation = self._grammar.allowed(), self._writing.vocabulary.punctuation
+        token_id = sample(allowed, avoided, request.sampling.ends_greedily and self._grammar.may_end)
+        if token_id == punctuation.space or request.wants_odds:  # too slow to check at every step
+            self._grammar.forbid_stranded_space(allowed)
+            token_id = token_id if allowed[token_id] else sample(allowed, avoided)
+        self._grammar.consume(token_id)
+        alike = punctuation.ending_alike(token_id) if request.wants_odds else None
+        log_odds = log_odds_among(logits, allowed, token_id, alike) if request.wants_odds else None
         return Written(token_id, self._logprobs(logits, token_id), log_odds)
 
     def _append_with_forced(self, written: list[Written]) -> None:

@@ -11,16 +11,17 @@ from llguidance.gbnf_to_lark import any_to_lark
 from sightserve.engines.contract import Constraint
 from sightserve.engines.errors import RequestError
 from sightserve.engines.schemas.blame import blame
-from sightserve.engines.schemas.flat import FlatSchema
+from sightserve.engines.schemas.flat import HOLD_BY_NAME, FlatSchema, checked_length, held
 from sightserve.engines.schemas.narrowing import narrow
 
-MAX_SOURCE_LENGTH = 500_000
 # Fixed spacing cannot run on for ever, and lets the grammar force about twice as many tokens.
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # With \u as well, a listed key could be spelt a second way, and then be given any value.
 SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
-_CONTROL_CHARACTER = re.compile(r"\\(u00|\\x)(0[0-7bef]|1.|7f)", re.IGNORECASE)
-_ONLY_WHITESPACE = re.compile(r"(\\[nrst]|\\x(20|0[9adAD])|\(\?:|\{\d+,?\d*\}|[][()|*+? \n\r\t])*")
+# But without it, llguidance would leave these out of a constant or a pattern. As JSON spells them:
+_MAY_BE_CONTROL = re.compile(r"\\u00([01].|7f)|\\\\[avxuU]")
+_SPACE = r"(\\[nrst]|\\x(20|0[9adAD])|[ \n\r\t])"
+_ONLY_WHITESPACE = re.compile(rf"({_SPACE}|\[{_SPACE}+\]|\(\?:|\{{\d+(,\d*)?\}}|[()|*+?])*")
 
 
 def grammars_of(constraint: Constraint, name: str) -> list[dict[str, Any]]:
@@ -37,21 +38,19 @@ def refuse(constraint: Constraint, reason: str) -> NoReturn:
     for part in constraint.parts.values():
         if complaint := LLMatcher.validate_grammar(json.dumps({"grammars": grammars_of(part, "part")})):
             refuse(part, complaint[:500])
-    if constraint.kind == "json" and (error := blame(_schema(constraint))):
+    if constraint.kind == "json" and (error := blame(_schema(constraint)[0])):
         raise RequestError(f"The constraint is not valid: {error}", constraint.param)
+    reason = re.sub(r"\S*#/\$defs/\d+", "a part of it", reason)  # those names are ours
     raise RequestError(f"The constraint cannot be enforced: {reason}", constraint.param)
 
 
 def _grammar(constraint: Constraint) -> dict[str, Any]:
-    source = constraint.source
-    if len(source) > MAX_SOURCE_LENGTH:
-        raise ValueError(f"it is longer than {MAX_SOURCE_LENGTH:,} characters.")
+    source = checked_length(constraint.source)
     match constraint.kind:
         case "json":
-            schema = _schema(constraint)
-            whole = schema.standalone(schema.root)
-            escapes = {} if _CONTROL_CHARACTER.search(json.dumps(whole)) else SHORT_ESCAPES
-            return {"json_schema": whole | {"x-guidance": _spacing(constraint.whitespace) | escapes}}
+            schema, escapes = _schema(constraint)
+            options = _spacing(constraint.whitespace) | escapes
+            return {"json_schema": schema.standalone(schema.root) | {"x-guidance": options}}
         case "regex":
             if (len(source) - len(source.rstrip("\\"))) % 2:
                 raise ValueError("the regex ends in a lone backslash.")  # which the converter would drop
@@ -67,16 +66,17 @@ def _grammar(constraint: Constraint) -> dict[str, Any]:
     return {"lark_grammar": lark}
 
 
-def _schema(constraint: Constraint) -> FlatSchema:
-    written = json.loads(constraint.source, parse_constant=_refuse_constant)
-    if not isinstance(written, dict):
-        raise ValueError("a schema must be a JSON object.")
-    narrow(schema := FlatSchema(written), constraint.is_closed)
-    return schema
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number.")
+def _schema(constraint: Constraint) -> tuple[FlatSchema, dict[str, str]]:
+    """With the escapes to allow in it."""
+    schema = FlatSchema(constraint.source)
+    literals = [
+        [*map(keywords.get, ("const", "enum", "pattern", "required")), *held(keywords, name, dict)]
+        for _, keywords in schema.parts
+        for name in HOLD_BY_NAME
+    ]
+    needs_all_escapes = bool(_MAY_BE_CONTROL.search(json.dumps(literals)))
+    narrow(schema, constraint.is_closed or needs_all_escapes, constraint.is_object)
+    return schema, {} if needs_all_escapes else SHORT_ESCAPES
 
 
 def _spacing(whitespace: str | None) -> dict[str, Any]:

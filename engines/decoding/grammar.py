@@ -49,20 +49,23 @@ class Grammar:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
 
-    def strands(self, token_id: int) -> bool:
-        """Whether this is a lone space, and all that may follow would join a space in ordinary text.
+    def forbid_stranded_space(self, allowed: NDArray[np.bool_]) -> None:
+        """Takes a lone space out of the mask, if all that may follow would join a space in ordinary text.
 
-        A model that hoped to write a number gets there, and then takes the opening quote for a closing one.
+        A model that hopes to write a number picks it, and then takes the opening quote for a closing one.
         """
-        if self._vocabulary.bytes_of(token_id) != b" ":
-            return False
-        pairs = ([token_id, follower] for follower in self._vocabulary.after_lone_space)
-        return all(self._matcher.validate_tokens(pair) < 2 for pair in pairs)
+        space, followers = self._vocabulary.punctuation.space, self._vocabulary.punctuation.after_space
+        if space is not None and allowed[space] and np.count_nonzero(allowed) > 1:
+            allowed[space] = any(self._matcher.validate_tokens([space, after]) == 2 for after in followers)
 
     def consume(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

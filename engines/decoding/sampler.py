@@ -36,6 +36,7 @@ class Sampler:
         position: int,
         allowed: NDArray[np.bool_] | None = None,
         avoid: Iterable[int] = (),
+        is_greedy: bool = False,
     ) -> int:
         """`allowed` is a hard mask; `avoid` gives way where nothing else is allowed."""
         scores = self._adjusted(logits)
@@ -50,7 +51,7 @@ class Sampler:
         best = int(scores.argmax())
         if not np.isfinite(scores[best]):
             raise EngineError("The model gave no usable logits.")
-        if self._settings.temperature < 1e-5:
+        if is_greedy or self._settings.temperature < 1e-5:
             return best
         scores -= scores[best]
         if self._settings.temperature != 1:
@@ -122,10 +123,15 @@ def logprobs_of(logits: Floats, token_id: int, num_best: int, vocabulary: Vocabu
     return TokenLogprobs(chosen, others)
 
 
-def log_odds_among(logits: Floats, token_id: int, allowed: NDArray[np.bool_] | None) -> float:
-    """The token's share of what the model gives to the allowed ones."""
-    rivals = logits if allowed is None else logits[allowed]
-    return float(logits[token_id]) - _log_total(rivals, float(rivals.max()))
+def log_odds_among(
+    logits: Floats, allowed: NDArray[np.bool_], token_id: int, alike: NDArray[np.bool_] | None
+) -> tuple[float, float]:
+    """The token's share of what the model gives to the allowed ones, and that of the tokens alike."""
+    rivals, group = logits[allowed], logits[[token_id]] if alike is None else logits[allowed & alike]
+    log_total = _log_total(rivals, float(rivals.max()))
+    return min(float(logits[token_id]) - log_total, 0), min(
+        _log_total(group, float(group.max())) - log_total, 0
+    )
 
 
 def _log_total(logits: Floats, peak: float) -> float:

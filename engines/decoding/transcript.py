@@ -13,7 +13,7 @@ class Written(NamedTuple):
 
     token_id: int
     logprobs: TokenLogprobs | None = None
-    log_odds: float | None = None
+    log_odds: tuple[float, float] | None = None  # as in `Odds`
 
 
 class Transcript:
@@ -47,7 +47,7 @@ class Transcript:
         self.num_tokens += 1
         is_end = token.token_id in self._end_ids
         if token.log_odds is not None:
-            self._odds.append(Odds(self._num_bytes, self._num_bytes + len(data), token.log_odds))
+            self._odds.append(Odds(self._num_bytes, self._num_bytes + len(data), *token.log_odds))
         if is_end:
             return "stop" if token.token_id in self._vocabulary.stop_ids else self._reason_when_cut()
         shown = b"" if token.token_id in self._unspoken_ids else data

@@ -1,12 +1,19 @@
 """A schema with its references resolved, and its parts laid out in a list."""
 
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT202012, specification_with
 
 Keywords = dict[str, Any]
 
+MAX_SOURCE_LENGTH = 500_000
+# In characters copied. References let a short schema stand for a vast one.
+MAX_WORK = 8 * MAX_SOURCE_LENGTH
+WORK_OF_A_VISIT = 10
+LONGEST_PLACE = 300
 DEFINITIONS = "#/$defs/"
 HOLD_BY_NAME = ("properties", "patternProperties")
 HOLD_ALTERNATIVES = ("anyOf", "oneOf", "allOf")
@@ -18,7 +25,7 @@ HOLD_SCHEMAS = (
 
 class SchemaError(ValueError):
     def __init__(self, keyword: str, place: str, reason: str) -> None:
-        super().__init__(f"'{keyword}' at {place[:300]} {reason}")
+        super().__init__(f"'{keyword}' at {place} {reason}")
 
 
 class Part(NamedTuple):
@@ -29,7 +36,12 @@ class Part(NamedTuple):
 class FlatSchema:
     """A copy of what the root can reach. Each `$ref` in it names one of `definitions`."""
 
-    def __init__(self, schema: Keywords) -> None:
+    def __init__(self, source: str) -> None:
+        """Raises `ValueError` or `RecursionError`, as do the other methods."""
+        schema = json.loads(checked_length(source), parse_constant=_refuse_constant)
+        if not isinstance(schema, dict):
+            raise ValueError("a schema must be a JSON object.")
+        self._work = 0
         dialect = schema.get("$schema")
         self._dialect = specification_with(dialect if isinstance(dialect, str) else "", DRAFT202012)
         self.parts: list[Part] = []
@@ -40,8 +52,26 @@ class FlatSchema:
         resolver = Registry().resolver_with_root(self._resource(schema, "#"))
         self.root = {"$ref": self._refer_to(schema, "#", resolver)}
         while self._uncopied:
-            name, *source = self._uncopied.pop()
-            self.definitions[name] = self._copy(*source)
+            name, *original = self._uncopied.pop()
+            self.definitions[name] = self._copy(*original)
+
+    def spend(self, work: int = WORK_OF_A_VISIT) -> None:
+        self._work += work
+        if self._work > MAX_WORK:
+            raise ValueError("its references make it too large.")
+
+    def views(self, start: Any) -> Iterator[Keywords]:
+        """The parts that all speak of one value, outermost first."""
+        pending, seen = [start], set()
+        while pending:
+            self.spend()
+            if isinstance(view := pending.pop(), dict) and id(view) not in seen:
+                seen.add(id(view))
+                yield view
+                pending += reversed(
+                    [part for keyword in HOLD_ALTERNATIVES for part in held(view, keyword, list)]
+                )
+                pending += [self.target(view)] if "$ref" in view else []
 
     def define(self, schema: Any) -> Keywords:
         """A reference to the schema, so that it can be used many times without being written out."""
@@ -62,13 +92,15 @@ class FlatSchema:
         return self._references[id(schema)]
 
     def _copy(self, schema: Any, place: str, resolver: Any) -> Any:
+        self.spend()
         if not isinstance(schema, dict):
             return schema
         copy = dict(schema)
         self.parts.append(Part(place, copy))
 
         def child(value: Any, *steps: str | int) -> Any:
-            where = "/".join([place, *map(pointer_step, steps)])
+            where = "/".join([place, *map(pointer_step, steps)])[:LONGEST_PLACE]
+            self.spend(len(str(steps[-1])))
             is_object = isinstance(value, dict)
             scope = resolver.in_subresource(self._resource(value, where)) if is_object else resolver
             return self._copy(value, where, scope)
@@ -85,7 +117,9 @@ class FlatSchema:
                     found = resolver.lookup(value)
                 except Exception as error:  # on a malformed schema the library raises all kinds
                     raise SchemaError(keyword, place, "names nothing in this schema.") from error
-                copy[keyword] = self._refer_to(found.contents, value, found.resolver)
+                copy[keyword] = self._refer_to(found.contents, value[:LONGEST_PLACE], found.resolver)
+            else:
+                self.spend(len(str(value)))
         return copy
 
     def _resource(self, schema: Keywords, place: str) -> Resource[Any]:
@@ -95,6 +129,21 @@ class FlatSchema:
         except AttributeError as error:
             raise SchemaError("$id", place, "must be a string.") from error
         return resource
+
+
+def checked_length(source: str) -> str:
+    if len(source) > MAX_SOURCE_LENGTH:
+        raise ValueError(f"it is longer than {MAX_SOURCE_LENGTH:,} characters.")
+    return source
+
+
+def held(keywords: Keywords, keyword: str, kind: type) -> Any:
+    """Empty where the keyword is missing or malformed. llguidance will refuse the second."""
+    return value if isinstance(value := keywords.get(keyword), kind) else kind()
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number.")
 
 
 def pointer_step(step: str | int) -> str:

@@ -3,62 +3,58 @@
 A rewrite may allow less than its source, but never more.
 """
 
-from sightserve.engines.schemas.flat import (
-    HOLD_ALTERNATIVES,
-    HOLD_BY_NAME,
-    HOLD_SCHEMAS,
-    FlatSchema,
-    Keywords,
-    Part,
-    SchemaError,
-)
-from sightserve.engines.schemas.numbers import check_constants, is_number, take_bounds
+from sightserve.engines.schemas.flat import FlatSchema, Keywords, Part, SchemaError, held
+from sightserve.engines.schemas.keywords import ENFORCED, PLAIN_ANNOTATIONS, UNENFORCEABLE
+from sightserve.engines.schemas.numbers import check_constants, take_bounds
+from sightserve.engines.schemas.objects import check_key_count, close_objects, require_object, spell_out_names
 from sightserve.engines.schemas.strings import FORMATS, without_look_ahead
 from sightserve.engines.schemas.unions import tagged_branches
 
-ENFORCED = frozenset(
-    "$ref const enum exclusiveMaximum exclusiveMinimum format maxItems maxLength maxProperties maximum "
-    "minItems minLength minProperties minimum multipleOf pattern required type".split()
-).union(HOLD_BY_NAME, HOLD_SCHEMAS)
-UNENFORCEABLE = frozenset(
-    "$dynamicRef $recursiveRef contains dependencies dependentRequired dependentSchemas if not "
-    "unevaluatedItems unevaluatedProperties uniqueItems x-guidance".split()
-)
 
-
-def narrow(schema: FlatSchema, is_closed: bool) -> None:
-    """`is_closed`: objects that list properties and say nothing of others get no others."""
+def narrow(schema: FlatSchema, is_closed: bool, is_object: bool) -> None:
+    _refuse_what_is_no_schema(schema.target(schema.root))
+    if is_object:
+        require_object(schema)
     for _, keywords in schema.parts:
         _untangle_union(schema, keywords)
-    may_close = is_closed and not any(_combines_objects(keywords) for _, keywords in schema.parts)
+    if is_closed:
+        close_objects(schema)
+    for part in schema.parts:
+        spell_out_names(schema, part)
     for part in list(schema.parts):
         keywords = part.keywords
         is_nullable = keywords.get("nullable") is True
         _drop_or_refuse(part)
-        _narrow_strings(keywords)
         check_constants(part)
+        check_key_count(part)
+        _narrow_strings(keywords)
         _also(keywords, take_bounds(part))
-        _narrow_keys(schema, part, may_close)
         if is_nullable:  # OpenAPI's word, which the OpenAI SDK writes for Zod 3
             schema.parts.append(inner := Part(part.place, dict(keywords)))
             keywords.clear()
             keywords["anyOf"] = [inner.keywords, {"type": "null"}]
 
 
+def _refuse_what_is_no_schema(root: Keywords) -> None:
+    """Such as an example, or a schema in a wrapper. By the standard it would allow anything."""
+    strangers = [key for key in root if key not in PLAIN_ANNOTATIONS]
+    if strangers and (ENFORCED | UNENFORCEABLE).isdisjoint(root):
+        reason = (
+            "restricts nothing, and nor does anything beside it. A schema starts with 'type' or 'properties'."
+        )
+        raise SchemaError(strangers[0][:64], "#", reason)
+
+
 def _untangle_union(schema: FlatSchema, keywords: Keywords) -> None:
+    for option in held(keywords, "oneOf", list):
+        if isinstance(option, dict) and option.pop("nullable", None) is True:  # or two would overlap in null
+            keywords["nullable"] = True
     if union := tagged_branches(schema, keywords):
         tag, branches = union
         for branch in branches:
             if tag not in branch.setdefault("required", []):  # a tag with a default is not listed
                 branch["required"] = [*branch["required"], tag]
         _also(keywords, {"anyOf": keywords.pop("oneOf")})
-
-
-def _combines_objects(keywords: Keywords) -> bool:
-    """Then an object's properties may be spread over parts, which would shut each other out if closed."""
-    sources = [keyword for keyword in ("properties", "$ref", *HOLD_ALTERNATIVES) if keyword in keywords]
-    is_wrapper = isinstance(parts := keywords.get("allOf", [True]), list) and len(parts) == 1
-    return len(sources) > 1 or "oneOf" in keywords or not is_wrapper
 
 
 def _drop_or_refuse(part: Part) -> None:
@@ -82,50 +78,6 @@ def _narrow_strings(keywords: Keywords) -> None:
         _also(keywords, instead)
     if isinstance(name, str) and name in FORMATS:
         _also(keywords, FORMATS[name])
-
-
-def _narrow_keys(schema: FlatSchema, part: Part, may_close: bool) -> None:
-    keywords = part.keywords
-    if "propertyNames" in keywords:
-        _spell_out_names(schema, part)
-    required, fewest = keywords.get("required", []), keywords.get("minProperties")
-    if not isinstance(required, list):
-        return
-    if is_number(fewest) and fewest > max(len(required), 1):  # a grammar would count one key twice
-        raise SchemaError(
-            "minProperties", part.place, "is supported up to 1, or the number of required keys."
-        )
-    listed = keywords.get("properties")
-    is_described = isinstance(listed, dict) and all(isinstance(k, str) and k in listed for k in required)
-    if may_close and (is_described or ("patternProperties" in keywords and not required)):
-        keywords.setdefault("additionalProperties", False)
-
-
-def _spell_out_names(schema: FlatSchema, part: Part) -> None:
-    """For dictionaries whose keys are any string, come from a list, or follow a pattern."""
-    keywords = part.keywords
-    names = keywords.pop("propertyNames")
-    if isinstance(names, dict) and ENFORCED.intersection(names) == {"$ref"}:
-        names = schema.target(names)
-    if names is True:
-        return
-    rules = (
-        {key: names[key] for key in ENFORCED.intersection(names)} if isinstance(names, dict) else {"not": {}}
-    )
-    if rules.get("type") == "string":
-        del rules["type"]
-    if not rules:
-        return
-    value = schema.define(keywords.get("additionalProperties", True))
-    match list(rules.items()) if keywords.keys().isdisjoint(HOLD_BY_NAME) else None:
-        case [("enum", list(keys))]:
-            keywords["properties"] = {key: value for key in keys if isinstance(key, str)}
-        case [("pattern", str(pattern))]:
-            keywords["patternProperties"] = {pattern: value}
-        case _:
-            reason = "is supported only as one 'enum' or 'pattern', without 'properties'."
-            raise SchemaError("propertyNames", part.place, reason)
-    keywords["additionalProperties"] = False
 
 
 def _also(keywords: Keywords, more: Keywords) -> None:

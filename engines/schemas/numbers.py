@@ -9,6 +9,8 @@ from sightserve.engines.schemas.flat import Keywords, Part, SchemaError
 EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 LARGEST_BOUND = 9e18  # and their whole parts in 64 bits
 DOUBLE_DIGITS = 15
+NEXT_TO_ZERO = 1e-30
+TYPES = ["array", "boolean", "null", "number", "object", "string"]
 
 
 def check_constants(part: Part) -> None:
@@ -21,13 +23,13 @@ def take_bounds(part: Part) -> Keywords:
     """Removes the part's bounds, and returns what to enforce instead."""
     low = _take_bound(part, "minimum", "exclusiveMinimum", 1)
     high = _take_bound(part, "maximum", "exclusiveMaximum", -1)
-    bounds, kinds = _between(low, high), part.keywords.get("type")
+    bounds, kinds = _between(low, high), part.keywords.get("type", TYPES)
     kinds = kinds if isinstance(kinds, list) else [kinds]
     if not bounds or low > high or "number" not in kinds:
         return bounds
     # A number that llguidance wrongly holds unfinished would be given more digits, and so another value.
     # That befalls -0.90 in a range that reaches zero, and 99.9 in one that ends at 99.99.
-    ranges = [(low, min(high, _just_inside(0, -1))), (max(low, 0), high)]
+    ranges = [(low, min(high, -NEXT_TO_ZERO)), (max(low, 0), high)]
     pieces = [{"type": "number", **_between(start, end)} for start, end in ranges if start <= end]
     shorter = [{"const": value} for end in (low, high) for value in _beginnings(end) if low <= value <= high]
     return {
@@ -35,7 +37,7 @@ def take_bounds(part: Part) -> Keywords:
     }
 
 
-def is_number(value: Any) -> TypeGuard[float]:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -44,23 +46,28 @@ def _take_bound(part: Part, inclusive: str, exclusive: str, inwards: int) -> flo
     if isinstance(keywords.get(exclusive), bool) and keywords.pop(exclusive) and inclusive in keywords:
         keywords[exclusive] = keywords.pop(inclusive)  # as draft 4 writes it
     for keyword in (inclusive, exclusive):
-        if not is_number(bound := keywords.get(keyword)):
+        if not _is_number(bound := keywords.get(keyword)):
             continue
         if bound * inwards > LARGEST_BOUND:
             raise SchemaError(keyword, part.place, f"is beyond {LARGEST_BOUND:g}.")
-        if abs(bound) > EXACT_INTEGERS:
+        if abs(bound) >= EXACT_INTEGERS:
             bound = math.nextafter(max(-LARGEST_BOUND, min(bound, LARGEST_BOUND)), inwards * math.inf)
         elif keyword == exclusive:
-            bound = _just_inside(bound, inwards)
+            bound = _just_inside(bound, inwards, keywords.get("multipleOf"))
         bounds.append(bound)
         del keywords[keyword]
     return max(bounds, key=lambda bound: bound * inwards)
 
 
-def _just_inside(bound: float, inwards: int) -> float:
+def _just_inside(bound: float, inwards: int, step: Any) -> float:
     """Without a gap, a reader would round 0.99999999999999999 to the very bound that it must not reach."""
     written = Decimal(repr(bound))
-    return float(written + Decimal(inwards).scaleb(min(max(written.adjusted(), 0) + 1 - DOUBLE_DIGITS, 0)))
+    if _is_number(step) and NEXT_TO_ZERO < step < LARGEST_BOUND and abs(bound) < step * 10**DOUBLE_DIGITS:
+        unit = inwards * Decimal(repr(step))
+        return float((math.floor(written / unit) + 1) * unit)
+    if abs(bound) < NEXT_TO_ZERO:
+        return inwards * NEXT_TO_ZERO
+    return float(written + Decimal(inwards).scaleb(min(written.adjusted() + 1 - DOUBLE_DIGITS, 0)))
 
 
 def _between(low: float, high: float) -> Keywords:

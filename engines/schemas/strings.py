@@ -8,8 +8,9 @@ _BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 _DATE = rf"(?:{_YEAR}-{_DAY}|(?:\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_HOUR_AND_MINUTE = r"(?:[01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_HOUR_AND_MINUTE}:[0-5]\d(?:\.\d+)?(?:Z|[+-]{_HOUR_AND_MINUTE})"
+# A zone is required. A model that has none to copy fills in whatever digits it may.
+_TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-](?:0\d|1[0-4]):(?:00|30|45))"
+_UUID = "^H{{8}}-H{{4}}-{version}H{{3}}-{variant}H{{3}}-H{{12}}$".replace("H", "[0-9a-fA-F]")
 
 # Any other format is an annotation.
 FORMATS: dict[str, Keywords] = {
@@ -18,9 +19,10 @@ FORMATS: dict[str, Keywords] = {
     "time": {"pattern": f"^{_TIME}$"},
     "date-time": {"pattern": f"^{_DATE}T{_TIME}$"},
     "hostname": {"format": "hostname", "maxLength": 253},
-    **{name: {"format": name} for name in ("duration", "email", "ipv4", "ipv6", "uri", "uuid")},
+    **{name: {"format": name} for name in ("duration", "email", "ipv4", "ipv6", "uri")},
+    "uuid": {"pattern": _UUID.format(version="[0-9a-fA-F]", variant="[0-9a-fA-F]")},
     # Pydantic's names for the versions of UUID.
-    **{f"uuid{n}": {"format": "uuid", "pattern": f"^.{{14}}{n}.{{4}}[89ab]"} for n in range(1, 9)},
+    **{f"uuid{n}": {"pattern": _UUID.format(version=n, variant="[89abAB]")} for n in range(1, 9)},
 }
 
 # Zod's patterns that look ahead, and what says the same without.

@@ -4,8 +4,6 @@ from typing import Any
 
 from sightserve.engines.schemas.flat import FlatSchema, Keywords
 
-MAX_VISITS = 1000  # references may go round in a circle
-
 
 def tagged_branches(schema: FlatSchema, keywords: Keywords) -> tuple[str, list[Keywords]] | None:
     """The tag, and the objects that a `oneOf` ends in, if no two of its branches allow the same tag."""
@@ -19,11 +17,10 @@ def tagged_branches(schema: FlatSchema, keywords: Keywords) -> tuple[str, list[K
         case {"propertyName": str(tag)}:
             tags = [tag]
         case _:
-            tags = [
-                tag
-                for tag in branches[0]["properties"]
-                if all(tag in b.get("required", []) for b in branches)
-            ]
+            schema.spend(sum(len(branch.get("required", [])) for branch in branches))
+            tags = sorted(
+                set.intersection(*(set(map(str, branch.get("required", []))) for branch in branches))
+            )
     for tag in tags:
         allowed = [
             [_constants(schema, branch["properties"].get(tag)) for branch in group] for group in groups
@@ -38,9 +35,8 @@ def _alternatives(schema: FlatSchema, start: Any) -> list[Any]:
     """Schemas of which a value that fits `start` fits at least one."""
     found: list[Any] = []
     pending = [start]
-    for _ in range(MAX_VISITS):
-        if not pending:
-            return found
+    while pending:
+        schema.spend()  # which also ends a circle of references
         match pending.pop():
             case {"nullable": True}:
                 found.append(True)
@@ -50,7 +46,7 @@ def _alternatives(schema: FlatSchema, start: Any) -> list[Any]:
                 pending += options
             case other:
                 found.append(other)
-    return [True]
+    return found
 
 
 def _is_object(branch: Any) -> bool:
@@ -68,6 +64,7 @@ def _constants(schema: FlatSchema, start: Any) -> set[str | float]:
             case {"const": value}:
                 values.append(value)
             case {"enum": list(listed)}:
+                schema.spend(len(listed))
                 values += listed
             case _:
                 return set()

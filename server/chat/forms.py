@@ -1,10 +1,10 @@
 """A multipart form, as the JSON body that it stands for."""
 
+import asyncio
 import base64
 import json
 from collections.abc import Callable, Coroutine
 from typing import Any, get_args
-from urllib.parse import urlsplit
 
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
@@ -16,6 +16,7 @@ from starlette.types import Message
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail
 from sightserve.server.chat.wire import ChatRequest
+from sightserve.server.errors import blaming
 from sightserve.server.generation.unsupported import IGNORED
 from sightserve.server.wire import JsonObject
 
@@ -40,19 +41,23 @@ class JsonOrFormRoute(APIRoute):
         handle_json = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            if request.headers.get("content-type", "").lower().startswith(MEDIA_TYPE):
-                _refuse_other_sites(request)
-                request = _with_json_body(request, _body(await _fields(request)))
-            return await handle_json(request)
+            if not request.headers.get("content-type", "").lower().startswith(MEDIA_TYPE):
+                return await handle_json(request)
+            _refuse_other_sites(request)
+            fields = await _fields(request)
+            body = await asyncio.to_thread(lambda: json.dumps(_body(fields)).encode())
+            with blaming(
+                {"messages": "image" if "image" in dict(fields) else "prompt", "response_format": "schema"}
+            ):
+                return await handle_json(_with_json_body(request, body))
 
         return handle
 
 
 def _refuse_other_sites(request: Request) -> None:
     """A browser sends a form from any page, without the preflight that guards JSON."""
-    if "origin" in request.headers and urlsplit(request.headers["origin"]).netloc != request.headers.get(
-        "host"
-    ):
+    origin = request.headers.get("origin")
+    if origin is not None and origin.partition("://")[2] != request.headers.get("host"):
         raise HTTPException(403, "Forms are not accepted from pages of other sites.")
 
 
@@ -73,14 +78,15 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
             raise RequestError(
                 f"A form has no field '{name[:64]}'. Send 'image', 'prompt' and 'schema'.", name[:64]
             )
-        if value == "":  # a box left empty
+        if value == "" and name != "guided_whitespace_pattern":  # a box left empty
             continue
         if name == "image":
             parts.append({"type": "image_url", "image_url": {"url": _url(value)}})
         elif name == "prompt":
             parts.append({"type": "text", "text": _read(name, value)})
         elif name == "stop":
-            body.setdefault(name, []).append(_read(name, value))
+            stop = _read(name, value)
+            body.setdefault(name, []).extend(_json(name, value) if stop.startswith('["') else [stop])
         elif name in body:
             raise RequestError(f"The form gives '{name}' twice.", name)
         else:
@@ -108,19 +114,31 @@ def _url(image: str | bytes) -> str:
 
 
 def _read(name: str, value: str | bytes) -> Any:
-    data = value if isinstance(value, bytes) else value.encode()
+    is_json = (
+        name == "schema" or isinstance(value, bytes) or value.lstrip("\ufeff \r\n").startswith(("{", "["))
+    )
+    if is_json and name not in TEXT_FIELDS:
+        return _json(name, value)
     try:
-        is_json = (
-            name == "schema" or isinstance(value, bytes) or value.lstrip("\ufeff \r\n").startswith(("{", "["))
-        )
-        return json.loads(data) if is_json and name not in TEXT_FIELDS else data.decode("utf-8-sig")
+        return _bytes(value).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(f"'{name}' is not UTF-8 text.", name) from error
+
+
+def _json(name: str, value: str | bytes) -> Any:
+    try:
+        return json.loads(_bytes(value))
     except (ValueError, RecursionError) as error:
-        kind = "UTF-8 text" if name in TEXT_FIELDS else "JSON"
-        raise RequestError(f"'{name}' is not {kind}: {error}.", name) from error
+        advice = " With curl, put @ before a file's name." * (name == "schema" and isinstance(value, str))
+        raise RequestError(f"'{name}' is not JSON: {error}.{advice}", name) from error
 
 
-def _with_json_body(request: Request, body: JsonObject) -> Request:
-    scope, unread = dict(request.scope), [json.dumps(body).encode()]
+def _bytes(value: str | bytes) -> bytes:
+    return value if isinstance(value, bytes) else value.encode()
+
+
+def _with_json_body(request: Request, body: bytes) -> Request:
+    scope, unread = dict(request.scope), [body]
     MutableHeaders(scope=scope)["content-type"] = "application/json"
 
     async def receive() -> Message:

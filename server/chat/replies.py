@@ -82,7 +82,7 @@ async def chunks(body: ChatRequest, answers: Answers) -> AsyncIterator[JsonObjec
         return {**heading, "choices": [choice], **usage_in_chunk(answers, body.stream_options)}
 
     # Clients join the deltas, so an empty string here would give a message of calls some content.
-    opening = {"role": "assistant", "content": None if body.tools and body.tool_choice != "none" else ""}
+    opening = {"role": "assistant", "content": None if answers.are_calls else ""}
     for index in range(body.n):
         yield chunk(index, opening)
     async for event in answers.events():
@@ -90,7 +90,7 @@ async def chunks(body: ChatRequest, answers: Answers) -> AsyncIterator[JsonObjec
             yield chunk(event.choice, {}, finish_reason=event.reason, **confidence_of(event))
             continue
         deltas: list[JsonObject] = [{"tool_calls": [_call_delta(piece)]} for piece in event.calls]
-        first, *others = deltas or [{"content": event.text} if event.text or opening["content"] == "" else {}]
+        first, *others = deltas or [{} if answers.are_calls else {"content": event.text}]
         yield chunk(event.choice, first, logprobs=_logprobs(body, event))
         for delta in others:
             yield chunk(event.choice, delta)

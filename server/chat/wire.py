@@ -7,7 +7,7 @@ from pydantic import Field
 from sightserve.engines.prompt import Detail
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
-from sightserve.server.wire import Exact, Wire, WithoutMedia, string_as
+from sightserve.server.wire import Exact, Wire, WithoutMedia, refused, string_as
 
 
 class Location(Wire):
@@ -83,6 +83,7 @@ class ChatMessage(WithoutMedia):
 class ChatTool(Wire):
     type: Literal["function"]
     function: Function
+    parameters: Annotated[None, refused("This belongs within 'function'")] = None
 
 
 class Name(Wire):
@@ -114,7 +115,7 @@ class ChatRequest(Options):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Mode | NamedTool | AllowedTools = "auto"
+    tool_choice: Mode | Annotated[NamedTool | AllowedTools, Field(discriminator="type")] = "auto"
     parallel_tool_calls: bool = True
 
     continue_final_message: bool = False

@@ -63,25 +63,25 @@ class Answers:
         self._engine = engine
         self._submitted: list[str] = []
         self._is_cancelled = False
-        self._task: Job | Question
+        self._job: Job
         self._streams: list[AsyncIterator[Event]] = []
 
     async def start(self, task: Job | Question) -> None:
         """Returns once the engine has checked everything, so that no status need go out before."""
-        self._task = task
-        requests = task.requests if isinstance(task, Job) else [task.request]
-        self._streams = [self._submit(request) for request in requests]
+        if isinstance(task, Question):
+            task = await asyncio.to_thread(task.job_after, await self._answer_to(task))
+        self._job, self._streams = task, [self._submit(request) for request in task.requests]
         for events in self._streams:
             verdict = await anext(events)
             if isinstance(verdict, Failed):
                 raise verdict.error
-            if isinstance(verdict, Accepted) and isinstance(task, Job):
-                self.usage.prompt_tokens += verdict.prompt_tokens
-                self.usage.image_tokens += verdict.image_tokens
+            assert isinstance(verdict, Accepted)
+            self.usage.prompt_tokens += verdict.prompt_tokens
+            self.usage.image_tokens += verdict.image_tokens
 
     @property
     def are_calls(self) -> bool:
-        return isinstance(self._task, Job) and self._task.call_format is not None
+        return self._job.call_format is not None
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -89,14 +89,7 @@ class Answers:
             self._engine.cancel(request_id)
 
     async def events(self) -> AsyncIterator[Piece | Ending]:
-        if isinstance(question := self._task, Question):
-            deltas = [event async for event in _progress(self._streams[0]) if isinstance(event, Delta)]
-            logprob = sum(entry.chosen.value for delta in deltas for entry in delta.logprobs)
-            await self.start(
-                await asyncio.to_thread(question.job_after, "".join(d.text for d in deltas), logprob)
-            )
-        job = self._task
-        assert isinstance(job, Job)
+        job = self._job
         for number, (request, events) in enumerate(zip(job.requests, self._streams, strict=True)):
             first = number * request.num_choices
             readers = [_Reader(job, request, first + index) for index in range(request.num_choices)]
@@ -117,6 +110,15 @@ class Answers:
             else:
                 endings.append(event)
         return [(_joined(end.choice, pieces.get(end.choice, [])), end) for end in sorted(endings)]
+
+    async def _answer_to(self, question: Question) -> list[TokenLogprobs]:
+        try:
+            events = [event async for event in _progress(self._submit(question.request))]
+        except RequestError as error:
+            if error.code == "context_length_exceeded":
+                error.args = (f"{error} The text includes the list of tools.",)
+            raise
+        return [token for event in events if isinstance(event, Delta) for token in event.logprobs]
 
     def _submit(self, request: Request) -> AsyncIterator[Event]:
         if self._is_cancelled:

@@ -31,11 +31,14 @@ def confidence_in(text: bytes, odds: list[Odds], start: int = 0, is_whole: bool 
         is_unclosed = value[0].startswith(b'"') and not value["quote"]
         if is_unclosed or (value["bare"] and value.end() == len(text) and not is_whole):
             break
-        # Only the token after a number says that it has no more digits.
-        reach = value.end() + bool(value["bare"])
+        # What ends a string or a number is charged only for that, not for what it says of the next field.
+        is_number = bool(value["bare"]) and value[0][-1:].isdigit()
+        end = value.end() if is_number else value.start("quote")
         first = bisect_right(odds, value.start(), key=lambda token: token.end)
-        last = bisect_left(odds, reach, key=lambda token: token.start)
-        confidence[pointer] = math.exp(sum(token.value for token in odds[first:last]))
+        last = bisect_left(odds, value.end() + is_number, key=lambda token: token.start)
+        confidence[pointer] = math.exp(
+            sum(t.as_an_end if t.start == end else t.value for t in odds[first:last])
+        )
     return confidence
 
 

@@ -50,9 +50,13 @@ def constraint_of(options: Options, *more: Spelling) -> Constraint | None:
     )
 
 
-def described(named: NamedSchema, fallback: JsonObject = ANY_OBJECT) -> JsonObject:
-    """The schema, with the description that was given beside it."""
-    schema = fallback if named.definition is None else named.definition
+def schema_in(kind: str, named: NamedSchema, param: str) -> JsonObject | None:
+    """A format's schema, with the description that was given beside it."""
+    if kind == "text":
+        if named.definition is not None:
+            raise RequestError("A schema needs the type 'json_schema', not 'text'.", f"{param}.type")
+        return None
+    schema = ANY_OBJECT if named.definition is None else named.definition
     descriptions = [
         text for text in (named.description, schema.get("description")) if text and isinstance(text, str)
     ]
@@ -64,12 +68,11 @@ def _schema_of(form: ResponseFormat | None) -> JsonObject | None:
         return None
     named = form.json_schema or NamedSchema()
     given = [schema for schema in (named.definition, form.definition) if schema is not None]
-    if form.type == "text" and given:
-        raise RequestError("A schema needs the type 'json_schema', not 'text'.", "response_format.type")
     if form.type == "json_schema" and not (form.json_schema or given):
         raise RequestError(
             "The type 'json_schema' needs a 'json_schema' object.", "response_format.json_schema"
         )
     if len(given) > 1 and given[0] != given[1]:
         raise RequestError("'schema' and 'json_schema.schema' differ. Give one.", "response_format")
-    return None if form.type == "text" else described(named, next(iter(given), ANY_OBJECT))
+    named = named.model_copy(update={"definition": next(iter(given), None)})
+    return schema_in(form.type, named, "response_format")

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sightserve.engines.contract import Constraint
-from sightserve.engines.schemas.flat import HOLD_ALTERNATIVES, FlatSchema, Keywords
+from sightserve.engines.errors import RequestError
+from sightserve.engines.schemas.flat import FlatSchema, Keywords, held
 
 LONGEST_MEANING = 200  # characters beside a key; the prompt has the whole description
 DEEPEST_INDENT = 12
@@ -23,29 +24,13 @@ class Field(NamedTuple):
 
 
 def fields_of(constraint: Constraint | None) -> list[Field]:
-    """The root, then each field in order. What is used in several places is opened only in the first."""
+    """The root, then each field in order."""
+    if not (constraint and constraint.kind == "json"):
+        return []
     try:
-        written = json.loads(constraint.source) if constraint and constraint.kind == "json" else None
-        if not isinstance(written, dict):
-            return []
-        schema = FlatSchema(written)
-    except (ValueError, RecursionError):
-        return []  # the engine refuses it, and says why
-    fields: list[Field] = []
-    opened: set[int] = set()
-    pending: list[_Child] = [(0, None, False, schema.root)]
-    while pending:
-        depth, key, is_optional, start = pending.pop()
-        views = list(_views(schema, start, opened))
-        descriptions = [text.strip() for view in views if isinstance(text := view.get("description"), str)]
-        options = [option for view in views for option in _held(view, "enum", list)]
-        fields.append(
-            Field(depth, key, is_optional, list(filter(None, dict.fromkeys(descriptions))), options)
-        )
-        fresh = [view for view in views if id(view) not in opened]
-        opened.update(map(id, fresh))
-        pending += reversed([child for view in fresh for child in _children(view, depth + (key is not None))])
-    return fields
+        return list(_fields(FlatSchema(constraint.source)))
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The constraint is not valid: {error}", constraint.param) from error
 
 
 def listing(fields: list[Field]) -> list[str]:
@@ -54,7 +39,7 @@ def listing(fields: list[Field]) -> list[str]:
     for depth, key, _, descriptions, options in fields[1:]:
         about = " ".join(descriptions)
         line = f"{about} ({key})" if about and key else about or key
-        if line and 0 < len(options) <= MOST_OPTIONS:
+        if line and options:
             line += f": {' or '.join(json.dumps(option, ensure_ascii=False) for option in options)}"
         lines += [f"{'  ' * min(depth, DEEPEST_INDENT)}- {line}"] if line else []
     return lines
@@ -82,30 +67,36 @@ def key_meanings(fields: Iterable[Field]) -> dict[str, str]:
     return {key: text for key, (text, *others) in meanings.items() if text and not others}
 
 
-def _views(schema: FlatSchema, start: Any, opened: set[int]) -> Iterator[Keywords]:
-    """The parts of the schema that all speak of one value."""
-    pending, seen = [start], set()
+def _fields(schema: FlatSchema) -> Iterator[Field]:
+    """What is used in several places is opened only in the first."""
+    opened: set[int] = set()
+    pending: list[_Child] = [(0, None, False, schema.root)]
     while pending:
-        if isinstance(view := pending.pop(), dict) and id(view) not in seen:
-            seen.add(id(view))
-            yield view
-            if id(view) not in opened:  # or many uses of one large union would each walk all of it
-                pending += reversed([item for word in HOLD_ALTERNATIVES for item in _held(view, word, list)])
-                pending += [schema.target(view)] if "$ref" in view else []
+        depth, key, is_optional, start = pending.pop()
+        views = list(schema.views(start))
+        texts = [
+            held(view, "description", str)[: LONGEST_MEANING if id(view) in opened else None]
+            for view in views
+        ]
+        enums = [held(view, "enum", list) for view in views]
+        options = (
+            [option for enum in enums for option in enum] if sum(map(len, enums)) <= MOST_OPTIONS else []
+        )
+        schema.spend(len(str([texts, options])))
+        yield Field(depth, key, is_optional, [*filter(None, dict.fromkeys(map(str.strip, texts)))], options)
+        fresh = [view for view in views if id(view) not in opened]
+        opened.update(map(id, fresh))
+        pending += reversed([child for view in fresh for child in _children(view, depth + (key is not None))])
 
 
 def _children(view: Keywords, depth: int) -> Iterator[_Child]:
-    required = set(map(str, _held(view, "required", list)))
-    for key, child in _held(view, "properties", dict).items():
+    required = set(map(str, held(view, "required", list)))
+    for key, child in held(view, "properties", dict).items():
         yield depth, key, key not in required, child
-    unnamed = [*_held(view, "prefixItems", list), *_held(view, "items", list)]
+    unnamed = [*held(view, "prefixItems", list), *held(view, "items", list)]
     unnamed += [
         view.get("items"),
         view.get("additionalProperties"),
-        *_held(view, "patternProperties", dict).values(),
+        *held(view, "patternProperties", dict).values(),
     ]
     yield from ((depth, None, False, child) for child in unnamed if isinstance(child, dict))
-
-
-def _held(view: Keywords, keyword: str, kind: type) -> Any:
-    return value if isinstance(value := view.get(keyword), kind) else kind()

@@ -1,21 +1,17 @@
 """What to ask of the engine."""
 
-import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from sightserve.engines.contract import Constraint, Request, Sampling, Stopping
+from sightserve.engines.contract import Constraint, Request, Sampling, Stopping, TokenLogprobs
 from sightserve.engines.errors import RequestError
 from sightserve.server.generation.descriptions import fields_of, key_meanings, note_on
 from sightserve.server.generation.messages import Conversation
 from sightserve.server.generation.prompting import PromptWriter
 from sightserve.server.tools.calls import CallFormat
-from sightserve.server.tools.toolbox import Toolbox
-from sightserve.server.tools.wording import asking_which_tool, name_for_no_tool, note_on_calls
-
-# The grammar makes the model give some name. It counts only if the model might have given it unforced.
-LEAST_LOGPROB_TO_CALL = math.log(0.25)
+from sightserve.server.tools.picking import Picking
+from sightserve.server.tools.toolbox import Tool, Toolbox
+from sightserve.server.tools.wording import note_on_calls
 
 
 @dataclass(frozen=True)
@@ -26,10 +22,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Question:
-    """A request whose answer, with that answer's logprob, decides what the job is."""
+    """A request whose answer decides what the job is."""
 
     request: Request
-    job_after: Callable[[str, float], Job]
+    job_after: Callable[[list[TokenLogprobs]], Job]
 
 
 def check_confidence(request: Request, has_tools: bool = False) -> None:
@@ -52,32 +48,32 @@ class Planner:
     def plan(self) -> Job | Question:
         if not (toolbox := self._conversation.toolbox):
             return self._text()
-        return self._calls(toolbox) if toolbox.is_required else self._which_tool(toolbox)
+        if toolbox.is_required and len(toolbox.tools) == 1:
+            return self._calls(toolbox.tools, toolbox.is_parallel)
+        return self._which_tools(toolbox)
 
     def _text(self) -> Job:
         fields = fields_of(self._blank.constraint)
         prompt = self._writer.write(self._turns, self._conversation, note_on(fields))
         return Job([replace(self._blank, prompt=prompt, key_meanings=key_meanings(fields))])
 
-    def _calls(self, toolbox: Toolbox, first: str | None = None) -> Job:
-        call_format = CallFormat(toolbox.tools, toolbox.is_parallel, first)
-        fields = [fields_of(tool.arguments) for tool in toolbox.tools]
+    def _calls(self, tools: list[Tool], is_parallel: bool) -> Job:
+        call_format, fields = CallFormat(tools, is_parallel), [fields_of(tool.arguments) for tool in tools]
         request = replace(
             self._blank,
             prompt=self._writer.write(self._turns, self._conversation, note_on_calls(call_format, fields)),
             constraint=self._checking_all(call_format.constraint()),
+            sampling=replace(self._blank.sampling, ends_greedily=True),  # a chance call would be carried out
             key_meanings=key_meanings(field for own in fields for field in own),
         )
         return Job([request], call_format)
 
-    def _which_tool(self, toolbox: Toolbox) -> Question:
-        """Asked apart, so that an answer without a call is the very one that no tools would have given."""
-        names = json.dumps([name_for_no_tool(toolbox.tools), *(tool.name for tool in toolbox.tools)])
-        choice = Constraint("choice", names, "tools", CallFormat(toolbox.tools, False).parts())
+    def _which_tools(self, toolbox: Toolbox) -> Question:
+        picking = Picking(toolbox)
         request = replace(
             self._blank,
-            prompt=self._writer.write(asking_which_tool(toolbox.tools, self._turns), self._conversation),
-            constraint=self._checking_all(choice),
+            prompt=self._writer.write(picking.turns(self._turns), self._conversation),
+            constraint=self._checking_all(picking.constraint()),
             sampling=Sampling(temperature=0),
             stopping=Stopping(),
             num_choices=1,
@@ -85,9 +81,13 @@ class Planner:
             wants_odds=False,
         )
 
-        def job_after(name: str, logprob: float) -> Job:
-            is_call = logprob >= LEAST_LOGPROB_TO_CALL and any(tool.name == name for tool in toolbox.tools)
-            return self._calls(toolbox, name) if is_call else self._text()
+        def job_after(answer: list[TokenLogprobs]) -> Job:
+            if tools := picking.picked(answer):
+                return self._calls(tools, toolbox.is_parallel)
+            if toolbox.is_required:  # the context ended within the first name
+                message = "The messages and tools leave no room for a call."
+                raise RequestError(message, "messages", "context_length_exceeded")
+            return self._text()
 
         return Question(request, job_after)
 

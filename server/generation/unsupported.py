@@ -17,8 +17,8 @@ REFUSED = frozenset(
     "allowed_token_ids audio background bad_words chat_template chat_template_kwargs context_management "
     "continue_final_message conversation custom_logit_processor dry_multiplier echo function_call functions "
     "image input instructions logits_processors logprobs lora lora_path messages mirostat "
-    "mm_processor_kwargs moderation previous_response_id prompt prompt_embeds prompt_logprobs suffix text "
-    "tools truncate_prompt_tokens use_beam_search xtc_probability".split()
+    "mm_processor_kwargs moderation previous_response_id prompt prompt_embeds prompt_logprobs suffix system "
+    "text tools top_logprobs truncate_prompt_tokens use_beam_search xtc_probability".split()
 )
 # Each may be absent or have one of these values, which ask for nothing.
 REFUSED_UNLESS: dict[str, list[Any]] = {
@@ -36,6 +36,7 @@ _INSTEAD = {
     "functions": "Use 'tools'.",
     "mm_processor_kwargs": "A picture's 'detail' sets its number of crops.",
     "previous_response_id": _NO_STATE,
+    "system": "Give it as a message with that role.",
 }
 _LOOKS_LIKE_A_CONSTRAINT = re.compile("guided|grammar|schema|regex|structur|constrain|format", re.IGNORECASE)
 

@@ -103,7 +103,7 @@ def empty_response(body: ResponseRequest, answers: Answers) -> Response:
     }
 
 
-def usage_of(answers: Answers) -> ResponseUsage:
+def response_usage(answers: Answers) -> ResponseUsage:
     usage = answers.usage
     return {
         "input_tokens": usage.prompt_tokens,

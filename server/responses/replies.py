@@ -14,7 +14,7 @@ from sightserve.server.responses.objects import (
     OutputText,
     Response,
     empty_response,
-    usage_of,
+    response_usage,
 )
 from sightserve.server.responses.wire import ResponseRequest
 from sightserve.server.tools.calls import CallPiece
@@ -109,7 +109,7 @@ class _Builder:
         status: ItemStatus = "incomplete" if ending.reason == "length" else "completed"
         yield from self._open_message()  # an empty answer is still a message
         yield from self._close(status)
-        self.response["status"], self.response["usage"] = status, usage_of(self._answers)
+        self.response["status"], self.response["usage"] = status, response_usage(self._answers)
         if ending.confidence is not None:
             self.response["field_confidence"] = ending.confidence
         if status == "incomplete":

@@ -1,8 +1,7 @@
 """A request for a response, to a job."""
 
-from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Modality
-from sightserve.server.generation.constraints import constraint_of, described
+from sightserve.server.generation.constraints import constraint_of, schema_in
 from sightserve.server.generation.jobs import Job, Planner, Question
 from sightserve.server.generation.messages import Conversation, MediaPart, Message
 from sightserve.server.generation.prompting import PromptWriter
@@ -13,11 +12,7 @@ from sightserve.server.tools.toolbox import Call, Function, Selection, toolbox_o
 
 def translate(body: wire.ResponseRequest, writer: PromptWriter) -> Job | Question:
     form = body.text.format
-    if form.type == "text" and form.definition is not None:
-        raise RequestError("A schema needs the type 'json_schema', not 'text'.", "text.format.type")
-    constraint = constraint_of(
-        body, ("text.format", "json", None if form.type == "text" else described(form))
-    )
+    constraint = constraint_of(body, ("text.format", "json", schema_in(form.type, form, "text.format")))
     wants_logprobs = body.top_logprobs or wire.LOGPROBS in body.include
     blank = blank_request(body, constraint, body.top_logprobs if wants_logprobs else None)
     functions: dict[str, Function] = {f"tools[{i}]": tool for i, tool in enumerate(body.tools)}

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from sightserve.engines.prompt import Detail
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, NamedSchema, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
-from sightserve.server.wire import Exact, JsonObject, Wire, WithoutMedia, string_as
+from sightserve.server.wire import NO_FILES, Exact, JsonObject, Wire, WithoutMedia, refused, string_as
 
 LOGPROBS = "message.output_text.logprobs"
 
@@ -24,6 +24,7 @@ class InputRefusal(Wire):
 
 class InputImage(Wire):
     type: Literal["input_image"]
+    file_id: Annotated[None, refused(NO_FILES)] = None
     image_url: str
     detail: Detail = "auto"
 
@@ -38,6 +39,7 @@ class InputMessage(WithoutMedia):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: InputParts
+    tool_calls: Annotated[None, refused("Give each call as an item of the type 'function_call'")] = None
 
 
 class InputCall(Wire):
@@ -101,5 +103,5 @@ class ResponseRequest(Options):
     metadata: dict[str, str] = {}
 
     tools: list[FlatTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Mode | FlatNamedTool | FlatAllowedTools = "auto"
+    tool_choice: Mode | Annotated[FlatNamedTool | FlatAllowedTools, Field(discriminator="type")] = "auto"
     parallel_tool_calls: bool = True

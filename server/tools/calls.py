@@ -22,26 +22,25 @@ class CallPiece(NamedTuple):
 
 @dataclass(frozen=True)
 class CallFormat:
-    tools: list[Tool]
+    tools: list[Tool]  # the first is called first
     is_parallel: bool
-    first: str | None = None  # the tool to begin with, if that has been decided
 
     @property
     def has_names(self) -> bool:
         return len(self.tools) > 1
 
     def constraint(self) -> Constraint:
-        calls = {
-            tool.name: f"{json.dumps(tool.name + ' ') * self.has_names} @{rule}"
-            for tool, rule in zip(self.tools, self.parts(), strict=True)
-        }
-        start = calls[self.first] if self.first else "call"
+        parts = parts_for(self.tools)
+        calls = [
+            f"{json.dumps(tool.name + ' ') * self.has_names} @{rule}"
+            for tool, rule in zip(self.tools, parts, strict=True)
+        ]
         more = f' ("\\n" call){{0,{MAX_CALLS - 1}}}' * self.is_parallel
-        lark = f"start: {start}{more}\ncall: {' | '.join(calls.values())}"
-        return Constraint("grammar", lark, "tools", self.parts())
+        return Constraint("grammar", f"start: {calls[0]}{more}\ncall: {' | '.join(calls)}", "tools", parts)
 
-    def parts(self) -> dict[str, Constraint]:
-        return {f"tool{index}": tool.arguments for index, tool in enumerate(self.tools)}
+
+def parts_for(tools: list[Tool]) -> dict[str, Constraint]:
+    return {f"tool-{index}": tool.arguments for index, tool in enumerate(tools)}
 
 
 def as_text(call: Call) -> str:

@@ -70,11 +70,7 @@ def toolbox_of(functions: dict[str, Function], selection: Selection, is_parallel
 
 
 def _tool(function: Function, param: str) -> Tool:
-    schema = function.parameters or {"properties": {}}
-    if schema.get("type", "object") != "object":
-        raise RequestError("A tool's parameters must be of the type 'object'.", param)
-    # Beside a reference that leads back to the root, llguidance takes no other keyword.
-    schema = schema if "$ref" in schema else schema | {"type": "object"}
+    schema = json.dumps(function.parameters or {"properties": {}})
     # Closed, because LiteLLM strips `additionalProperties`, and no function takes arguments it did not name.
-    arguments = Constraint("json", json.dumps(schema), param, is_closed=True)
+    arguments = Constraint("json", schema, param, is_closed=True, is_object=True)
     return Tool(function.name, function.description.strip(), arguments)

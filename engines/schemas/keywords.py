@@ -1,0 +1,14 @@
+"""What becomes of each keyword. Any that is in neither of the first two sets is an annotation."""
+
+from sightserve.engines.schemas.flat import HOLD_BY_NAME, HOLD_SCHEMAS
+
+ENFORCED = frozenset(
+    "$ref const enum exclusiveMaximum exclusiveMinimum format maxItems maxLength maxProperties maximum "
+    "minItems minLength minProperties minimum multipleOf pattern required type".split()
+).union(HOLD_BY_NAME, HOLD_SCHEMAS)
+UNENFORCEABLE = frozenset(
+    "$dynamicRef $recursiveRef contains dependencies dependentRequired dependentSchemas if not "
+    "unevaluatedItems unevaluatedProperties uniqueItems x-guidance".split()
+)
+# With only these, a schema allows any value on purpose.
+PLAIN_ANNOTATIONS = frozenset("$comment $id $schema default description examples title".split())
