@@ -19,7 +19,7 @@ from receipts import draw_receipt, receipt_file, receipt_items
 from workloads import QUESTION, SCHEMA
 
 TEXT, NUMBER = {"type": "string", "maxLength": 40}, {"type": "number"}
-DESCRIPTIONS = {
+MEANINGS = {
     "store": "Who issued the receipt",
     "date": "Day of sale, as year-month-day.",
     "total": "Sum to pay",
@@ -58,19 +58,22 @@ CHAT = (
 
 def descriptions(client, seeds):
     right = Counter()
-    for seed, is_named, is_described in product(seeds, (True, False), (False, True)):
+    for seed, names in product(seeds, ("telling", "meaningless")):
         rng, (picture, truth) = random.Random(seed), receipt_file(seed)
-        keys = {name: name if is_named else f"{rng.choice('kqxz')}{n}" for n, name in enumerate(DESCRIPTIONS)}
-        schema = _schema(keys, rng.sample(list(truth), 3), is_described)
-        for way, fields in _ways_to_ask(schema).items():
-            found = _json_in(client.choose(picture, "Read this receipt.", max_tokens=300, **fields))
-            row = ("telling" if is_named else "meaningless", is_described, way)
-            right[row] += sum(found.get(keys[name]) == value for name, value in truth.items())
+        keys = {
+            name: name if names == "telling" else f"{rng.choice('kqxz')}{n}"
+            for n, name in enumerate(MEANINGS)
+        }
+        for way, (addition, fields) in _ways_to_describe(keys, rng.sample(list(truth), 3)).items():
+            found = _json_in(
+                client.choose(picture, "Read this receipt." + addition, max_tokens=300, **fields)
+            )
+            right[names, way] += sum(found.get(keys[name]) == value for name, value in truth.items())
             for line, item in zip(found.get(keys["items"], []), receipt_items(seed), strict=False):
-                right[row] += sum(line[keys[name]] == value for name, value in item.items())
+                right[names, way] += sum(line[keys[name]] == value for name, value in item.items())
     total = sum(3 + 2 * len(receipt_items(seed)) for seed in seeds)
-    for (names, is_described, way), count in right.items():
-        yield {"names": names, "described": is_described, "as": way, "right": count, "of": total}
+    for (names, way), count in right.items():
+        yield {"names": names, "descriptions": way, "right": count, "of": total}
 
 
 def confidence(client, seeds):
@@ -81,7 +84,7 @@ def confidence(client, seeds):
             picture = picture.filter(ImageFilter.GaussianBlur(rng.uniform(2, 9)))
         else:
             picture = picture.resize((width := rng.randint(50, 200), width * 4 // 3))
-        fields = _ways_to_ask(SCHEMA)["response_format"] | {"field_confidence": True, "max_tokens": 100}
+        fields = _format(SCHEMA) | {"field_confidence": True, "max_tokens": 100}
         choice = client.choose(as_file(picture, "JPEG"), QUESTION, **fields)
         for name, value in truth.items():
             scores[_json_in(choice).get(name) == value].append(choice["field_confidence"].get(f"/{name}", 0))
@@ -116,7 +119,7 @@ def tools(client, _):
 def _schema(keys, order, is_described):
     def an_object(kinds):
         properties = {
-            keys[name]: kind | ({"description": DESCRIPTIONS[name]} if is_described else {})
+            keys[name]: kind | ({"description": MEANINGS[name]} if is_described else {})
             for name, kind in kinds.items()
         }
         return {
@@ -130,16 +133,26 @@ def _schema(keys, order, is_described):
     return an_object({name: NUMBER if name == "total" else TEXT for name in order} | {"items": items})
 
 
-def _ways_to_ask(schema):
+def _ways_to_describe(keys, order):
+    """For each, what is added to the prompt, and the request's fields."""
+    bare, described = (_schema(keys, order, is_described) for is_described in (False, True))
+    listing = "".join(f"\n- {MEANINGS[name]} ({keys[name]})" for name in [*order, "items"])
+    listing += "".join(f"\n  - {MEANINGS[name]} ({keys[name]})" for name in ("name", "price"))
+    saving = tool("save_receipt", "Save what a receipt says.", described)
     return {
-        "response_format": {
-            "response_format": {"type": "json_schema", "json_schema": {"name": "r", "schema": schema}}
-        },
-        "tool": {
-            "tools": [tool("save_receipt", "Save what a receipt says.", schema)],
-            "tool_choice": "required",
-        },
+        "none": ("", _format(bare)),
+        "schema pasted": (
+            f"\n\nAnswer in JSON that fits this schema:\n{json.dumps(described)}",
+            _format(bare),
+        ),
+        "list pasted": (f"\n\nAnswer in JSON with these fields:{listing}", _format(bare)),
+        "in the schema": ("", _format(described)),
+        "in a tool": ("", {"tools": [saving], "tool_choice": "required"}),
     }
+
+
+def _format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "receipt", "schema": schema}}}
 
 
 def _json_in(choice):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import accuracy
 import pytest
+import trust
+from client import Client
 from receipts import receipt_file
 from workloads import WORKLOADS
 
@@ -67,3 +69,8 @@ def test_the_benchmark_runs_every_workload(serve):
     figures = {line["workload"]: line for line in map(json.loads, lines)}
     assert list(figures) == list(WORKLOADS) and figures["extract"]["fields_right"] >= 2
     assert figures["long_prompt"]["prompt_tokens"] in range(3900, 4050)
+
+
+def test_confidence_tells_wrong_fields_from_right_ones(server):
+    first, *_ = trust.confidence(Client(f"{server.url}/v1", detail="low"), range(20))
+    assert min(first["right"], first["wrong"]) >= 20 and first["auroc"] >= 0.85

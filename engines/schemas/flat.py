@@ -12,7 +12,7 @@ Keywords = dict[str, Any]
 MAX_SOURCE_LENGTH = 500_000
 # In characters copied. References let a short schema stand for a vast one.
 MAX_WORK = 8 * MAX_SOURCE_LENGTH
-WORK_OF_A_VISIT = 10
+WORK_OF_A_PART, WORK_OF_A_VISIT = 50, 10
 LONGEST_PLACE = 300
 DEFINITIONS = "#/$defs/"
 HOLD_BY_NAME = ("properties", "patternProperties")
@@ -92,7 +92,7 @@ class FlatSchema:
         return self._references[id(schema)]
 
     def _copy(self, schema: Any, place: str, resolver: Any) -> Any:
-        self.spend()
+        self.spend(WORK_OF_A_PART)
         if not isinstance(schema, dict):
             return schema
         copy = dict(schema)

@@ -10,9 +10,13 @@ from sightserve.engines.schemas.objects import check_key_count, close_objects, r
 from sightserve.engines.schemas.strings import FORMATS, without_look_ahead
 from sightserve.engines.schemas.unions import tagged_branches
 
+COUNTS = ("Items", "Length", "Properties")  # how such keywords end
+
 
 def narrow(schema: FlatSchema, is_closed: bool, is_object: bool) -> None:
-    _refuse_what_is_no_schema(schema.target(schema.root))
+    _refuse_what_is_no_schema(root := schema.target(schema.root))
+    if "properties" in root:
+        root.setdefault("type", "object")  # or a bare number would fit
     if is_object:
         require_object(schema)
     for _, keywords in schema.parts:
@@ -69,6 +73,10 @@ def _drop_or_refuse(part: Part) -> None:
             raise SchemaError(keyword, part.place, "is not supported.")
         if keyword not in ENFORCED:
             del keywords[keyword]
+        elif (
+            keyword.endswith(COUNTS) and isinstance(count := keywords[keyword], float) and count.is_integer()
+        ):
+            keywords[keyword] = int(count)
 
 
 def _narrow_strings(keywords: Keywords) -> None:
