@@ -176,6 +176,13 @@ def test_a_space_stands_alone_only_where_it_does_in_ordinary_text(vocabulary, ki
     assert answer.logprobs[3].chosen.token == token
 
 
+def test_an_answer_may_end_in_a_space(vocabulary):
+    logits = np.zeros(VOCAB_SIZE, np.float32)
+    logits[vocabulary.punctuation.space] = 30
+    bench = Bench(vocabulary, ScriptedRunner(script=lambda *_: logits))
+    assert bench.answer(prompt_of(5), constraint=Constraint("regex", "1[ 2]")).text == "1 "
+
+
 def test_healing_lets_a_token_span_prompt_and_answer(vocabulary):
     bench = Bench(vocabulary)
     prompt = prompt_of((1,), *vocabulary.encode([Text("The answer is ")]))

@@ -46,7 +46,7 @@ def test_parallel_calls_agree_streamed_and_whole(puppet, max_tokens):
         assert calls(whole, index) == calls(stream, index)
         assert one.logprobs.model_dump() == other.logprobs.model_dump()
         assert one.finish_reason == other.finish_reason == ("tool_calls" if max_tokens == 200 else "length")
-        assert not one.message.content and other.message.content is None
+        assert one.message.content is other.message.content is None
     written = "\n".join(map(" ".join, calls(whole))).removesuffix("\ufffd")
     assert written == THREE_CALLS if max_tokens == 200 else THREE_CALLS.startswith(written)
     ids = [call.id for choice in stream.choices for call in choice.message.tool_calls or []]

@@ -63,7 +63,7 @@ async def whole(body: ChatRequest, answers: Answers) -> ChatCompletion:
     choices: list[ChatChoice] = [
         {
             "index": ending.choice,
-            "message": _message(answer),
+            "message": _message(answer, answers.are_calls),
             "logprobs": _logprobs(body, answer),
             "finish_reason": ending.reason,
             **confidence_of(ending),
@@ -98,10 +98,14 @@ async def chunks(body: ChatRequest, answers: Answers) -> AsyncIterator[JsonObjec
         yield {**heading, "choices": [], "usage": usage_of(answers)}
 
 
-def _message(answer: Piece) -> AssistantMessage:
-    message: AssistantMessage = {"role": "assistant", "content": answer.text, "refusal": None}
+def _message(answer: Piece, is_calls: bool) -> AssistantMessage:
+    message: AssistantMessage = {
+        "role": "assistant",
+        "content": None if is_calls else answer.text,
+        "refusal": None,
+    }
     if calls := whole_calls(answer.calls):
-        message["content"], message["tool_calls"] = None, list(map(_call, calls))
+        message["tool_calls"] = list(map(_call, calls))
     return message
 
 

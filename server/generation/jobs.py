@@ -29,11 +29,8 @@ class Question:
 
 
 def check_confidence(request: Request, has_tools: bool = False) -> None:
-    if (
-        request.wants_odds
-        and not has_tools
-        and not (request.constraint and request.constraint.kind == "json")
-    ):
+    is_json = request.constraint and request.constraint.kind == "json"
+    if request.wants_odds and not (has_tools or is_json):
         raise RequestError("'field_confidence' needs a JSON schema, JSON mode or tools.", "field_confidence")
 
 
