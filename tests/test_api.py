@@ -311,7 +311,13 @@ def test_bad_bodies(server, body, kind, clue):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    "fields", [{"n": 20}, says(*[image(draw_receipt(seed)[0]) for seed in range(20, 26)])]
+    "fields",
+    [
+        {"n": 20},
+        says(*[image(draw_receipt(seed)[0]) for seed in range(20, 26)]),
+        says(*[image(draw_receipt(seed)[0]) for seed in range(30, 36)])
+        | {"tools": [{"type": "function", "function": {"name": "a"}}]},
+    ],
 )
 def test_hanging_up_frees_the_work(server, stream, fields):
     body = json.dumps(ENDLESS | fields | {"stream": stream}).encode()

@@ -16,14 +16,15 @@ SMALL_TALK = (
     "Hello, how are you?",
     "Thank you.",
     "Why do cats purr?",
+    "What is the capital of Peru?",
     "Write a story.",
     "Make a list of ideas.",
 )
-MOST_TOOLS_IN_EXAMPLES = 12
+MOST_TOOLS_IN_EXAMPLES = 8
 LONGEST_EXAMPLE = 200
 MOST_PICKS = 8
-# The grammar makes the model give some name. It counts only if the model might have given it unforced.
-LEAST_LOGPROB = math.log(0.4)
+# The grammar makes the model give some name. It counts only if the model would likely have given it unforced.
+LEAST_LOGPROB = math.log(0.5)
 
 
 class Picking:
@@ -41,12 +42,12 @@ class Picking:
         )
         instruction += " If it needs several, put commas between them." * (self._most > 1)
         instruction += "".join(f"\n- {tool.name}: {tool.description}".removesuffix(": ") for tool in tools)
-        some = tools[:MOST_TOOLS_IN_EXAMPLES]
         examples = [] if is_required else [(message, self._no_tool) for message in SMALL_TALK]
-        examples += [(f"{tool.name.replace('_', ' ').capitalize()}?", tool.name) for tool in some]
-        examples += [
-            (t.description.partition("\n")[0][:LONGEST_EXAMPLE], t.name) for t in some if t.description
-        ]
+        some = tools[:MOST_TOOLS_IN_EXAMPLES]
+        for messages in zip(*map(_requests_for, some), strict=True):
+            examples += [
+                (message, tool.name) for message, tool in zip(messages, some, strict=True) if message
+            ]
         shown: list[Turn] = []
         for message, name in examples:
             shown += [("user", [message]), ("assistant", [name])]
@@ -72,3 +73,14 @@ class Picking:
                 break
             picked[name] = self._by_name[name]
         return list(picked.values())
+
+
+def _requests_for(tool: Tool) -> tuple[str, ...]:
+    """Made-up messages that call for the tool, in the forms that real ones take."""
+    words = tool.name.replace("_", " ")
+    return (
+        f"{words.capitalize()}?",
+        tool.description.partition("\n")[0][:LONGEST_EXAMPLE],
+        f"Please {words} for Anna in Lisbon.",
+        f"What's the {words.rpartition(' ')[2]} for Lisbon?",
+    )
