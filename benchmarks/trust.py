@@ -78,16 +78,18 @@ def descriptions(client, seeds):
 
 def confidence(client, seeds):
     scores = {True: [], False: []}  # by whether the field is right
-    for seed, is_blurred in product(seeds, (True, False)):
-        rng, (picture, _), (_, truth) = random.Random(seed), draw_receipt(seed), receipt_file(seed)
-        if is_blurred:
-            picture = picture.filter(ImageFilter.GaussianBlur(rng.uniform(2, 9)))
-        else:
-            picture = picture.resize((width := rng.randint(50, 200), width * 4 // 3))
-        fields = _format(SCHEMA) | {"field_confidence": True, "max_tokens": 100}
-        choice = client.choose(as_file(picture, "JPEG"), QUESTION, **fields)
-        for name, value in truth.items():
-            scores[_json_in(choice).get(name) == value].append(choice["field_confidence"].get(f"/{name}", 0))
+    fields = _format(SCHEMA) | {"field_confidence": True, "max_tokens": 100}
+    for seed in seeds:
+        (sharp, _), (_, truth) = draw_receipt(seed), receipt_file(seed)
+        radius, width = random.Random(seed).uniform(2, 9), random.Random(seed).randint(50, 200)
+        for picture in (
+            sharp.filter(ImageFilter.GaussianBlur(radius)),
+            sharp.resize((width, width * 4 // 3)),
+        ):
+            choice = client.choose(as_file(picture, "JPEG"), QUESTION, **fields)
+            found = _json_in(choice)
+            for name, value in truth.items():
+                scores[found.get(name) == value].append(choice["field_confidence"].get(f"/{name}", 0))
     right, wrong = scores[True], scores[False]
     ordered = sum((good > bad) + (good == bad) / 2 for good, bad in product(right, wrong))
     yield {"right": len(right), "wrong": len(wrong), "auroc": round(ordered / len(right) / len(wrong), 3)}

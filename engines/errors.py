@@ -1,5 +1,8 @@
 """Errors whose messages are written for users."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StartupError(Exception):
     """The model cannot be served or exported as asked."""
@@ -16,3 +19,12 @@ class RequestError(Exception):
 
 class EngineError(Exception):
     """One request cannot be answered, through a fault of ours."""
+
+
+@contextmanager
+def reading_constraint(param: str | None) -> Iterator[None]:
+    """What goes wrong while a constraint is taken apart is the fault of that field."""
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The constraint is not valid: {error}", param) from error

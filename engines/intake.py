@@ -18,7 +18,6 @@ class Intake:
         self._by_tile = traits.encodes_by_tile
         context_length = traits.limits.context_length
         vocabulary = family.vocabulary(traits.vocab_size)
-        _ = vocabulary.punctuation  # worked out now, and not in the middle of a step
         self._writing = Writing(
             vocabulary, context_length, vocabulary.adds_space or family.answers_after_space
         )

@@ -1,6 +1,5 @@
 """Text to token ids, and token ids to bytes."""
 
-import functools
 import json
 import re
 import secrets
@@ -50,6 +49,7 @@ class Vocabulary:
         self.unused_ids = range(num_tokens, size)  # logits that pad the head and stand for nothing
         self.special_ids = frozenset(t["id"] for t in added if t["special"]) | self.stop_ids
         self._control_bytes = {token_id: name.encode() for name, token_id in control.items()}
+        self.punctuation = Punctuation([self.bytes_of(token_id) for token_id in range(size)], self.stop_ids)
         self.adds_space = any(
             step.get("type") in ("Strip", "Metaspace") for step in _decoder_steps(definition)
         )
@@ -69,10 +69,6 @@ class Vocabulary:
     def encode_within_answer(self, text: str) -> list[int]:
         """Tokens that spell just this text, without the space that some tokenizers put first."""
         return self.for_grammars.tokenize_str(text.replace(GRAMMAR_MARK, ""))
-
-    @functools.cached_property
-    def punctuation(self) -> Punctuation:
-        return Punctuation([self.bytes_of(token_id) for token_id in range(self.size)], self.stop_ids)
 
     def bytes_of(self, token_id: int) -> bytes:
         if token_id in self.unused_ids:

@@ -76,8 +76,9 @@ class Choice:
             self._grammar.forbid_stranded_space(allowed)
             token_id = token_id if allowed[token_id] else sample(allowed, avoided)
         self._grammar.consume(token_id)
-        alike = punctuation.ending_alike(token_id) if request.wants_odds else None
-        log_odds = log_odds_among(logits, allowed, token_id, alike) if request.wants_odds else None
+        log_odds = None
+        if request.wants_odds:
+            log_odds = log_odds_among(logits, allowed, token_id, punctuation.ending_alike(token_id))
         return Written(token_id, self._logprobs(logits, token_id), log_odds)
 
     def _append_with_forced(self, written: list[Written]) -> None:

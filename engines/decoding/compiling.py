@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
 from sightserve.engines.contract import Constraint
-from sightserve.engines.errors import RequestError
+from sightserve.engines.errors import RequestError, reading_constraint
 from sightserve.engines.schemas.blame import blame
 from sightserve.engines.schemas.flat import HOLD_BY_NAME, FlatSchema, checked_length, held
 from sightserve.engines.schemas.narrowing import narrow
@@ -26,10 +26,8 @@ _ONLY_WHITESPACE = re.compile(rf"({_SPACE}|\[{_SPACE}+\]|\(\?:|\{{\d+(,\d*)?\}}|
 
 def grammars_of(constraint: Constraint, name: str) -> list[dict[str, Any]]:
     """The constraint's own grammar, which others may call by this name, then those of its parts."""
-    try:
+    with reading_constraint(constraint.param):
         own = _grammar(constraint) | {"name": name}
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The constraint is not valid: {error}", constraint.param) from error
     return [own, *(entry for key, part in constraint.parts.items() for entry in grammars_of(part, key))]
 
 
@@ -38,8 +36,9 @@ def refuse(constraint: Constraint, reason: str) -> NoReturn:
     for part in constraint.parts.values():
         if complaint := LLMatcher.validate_grammar(json.dumps({"grammars": grammars_of(part, "part")})):
             refuse(part, complaint[:500])
-    if constraint.kind == "json" and (error := blame(_schema(constraint)[0])):
-        raise RequestError(f"The constraint is not valid: {error}", constraint.param)
+    with reading_constraint(constraint.param):
+        if constraint.kind == "json" and (error := blame(_schema(constraint)[0])):
+            raise error
     reason = re.sub(r"\S*#/\$defs/\d+", "a part of it", reason)  # those names are ours
     raise RequestError(f"The constraint cannot be enforced: {reason}", constraint.param)
 
@@ -69,11 +68,10 @@ def _grammar(constraint: Constraint) -> dict[str, Any]:
 def _schema(constraint: Constraint) -> tuple[FlatSchema, dict[str, str]]:
     """With the escapes to allow in it."""
     schema = FlatSchema(constraint.source)
-    literals = [
-        [*map(keywords.get, ("const", "enum", "pattern", "required")), *held(keywords, name, dict)]
-        for _, keywords in schema.parts
-        for name in HOLD_BY_NAME
-    ]
+    literals: list[Any] = []
+    for _, keywords in schema.parts:
+        literals += map(keywords.get, ("const", "enum", "pattern", "required"))
+        literals += [key for name in HOLD_BY_NAME for key in held(keywords, name, dict)]
     needs_all_escapes = bool(_MAY_BE_CONTROL.search(json.dumps(literals)))
     narrow(schema, constraint.is_closed or needs_all_escapes, constraint.is_object)
     return schema, {} if needs_all_escapes else SHORT_ESCAPES

@@ -127,11 +127,13 @@ def log_odds_among(
     logits: Floats, allowed: NDArray[np.bool_], token_id: int, alike: NDArray[np.bool_] | None
 ) -> tuple[float, float]:
     """The token's share of what the model gives to the allowed ones, and that of the tokens alike."""
-    rivals, group = logits[allowed], logits[[token_id]] if alike is None else logits[allowed & alike]
+    rivals = logits[allowed]
     log_total = _log_total(rivals, float(rivals.max()))
-    return min(float(logits[token_id]) - log_total, 0), min(
-        _log_total(group, float(group.max())) - log_total, 0
-    )
+    own = together = float(logits[token_id])
+    if alike is not None:
+        group = logits[allowed & alike]
+        together = _log_total(group, float(group.max()))
+    return min(own - log_total, 0), min(together - log_total, 0)
 
 
 def _log_total(logits: Floats, peak: float) -> float:

@@ -45,10 +45,9 @@ class Transcript:
             return None
         data, self.num_lead_bytes = data[self.num_lead_bytes :], 0
         self.num_tokens += 1
-        is_end = token.token_id in self._end_ids
         if token.log_odds is not None:
             self._odds.append(Odds(self._num_bytes, self._num_bytes + len(data), *token.log_odds))
-        if is_end:
+        if token.token_id in self._end_ids:
             return "stop" if token.token_id in self._vocabulary.stop_ids else self._reason_when_cut()
         shown = b"" if token.token_id in self._unspoken_ids else data
         if token.logprobs:

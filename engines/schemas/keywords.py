@@ -1,6 +1,8 @@
 """What becomes of each keyword. Any that is in neither of the first two sets is an annotation."""
 
-from sightserve.engines.schemas.flat import HOLD_BY_NAME, HOLD_SCHEMAS
+from typing import Any
+
+from sightserve.engines.schemas.flat import HOLD_BY_NAME, HOLD_SCHEMAS, Keywords
 
 ENFORCED = frozenset(
     "$ref const enum exclusiveMaximum exclusiveMinimum format maxItems maxLength maxProperties maximum "
@@ -12,3 +14,9 @@ UNENFORCEABLE = frozenset(
 )
 # With only these, a schema allows any value on purpose.
 PLAIN_ANNOTATIONS = frozenset("$comment $id $schema default description examples title".split())
+
+
+def types_of(keywords: Keywords) -> list[Any]:
+    """Those that `type` allows, which is all of them where it is missing."""
+    kinds = keywords.get("type", ["array", "boolean", "null", "number", "object", "string"])
+    return kinds if isinstance(kinds, list) else [kinds]

@@ -5,12 +5,12 @@ from decimal import Decimal
 from typing import Any, TypeGuard
 
 from sightserve.engines.schemas.flat import Keywords, Part, SchemaError
+from sightserve.engines.schemas.keywords import types_of
 
 EXACT_INTEGERS = 2**53  # llguidance holds numbers as doubles
 LARGEST_BOUND = 9e18  # and their whole parts in 64 bits
 DOUBLE_DIGITS = 15
 NEXT_TO_ZERO = 1e-30
-TYPES = ["array", "boolean", "null", "number", "object", "string"]
 
 
 def check_constants(part: Part) -> None:
@@ -23,8 +23,7 @@ def take_bounds(part: Part) -> Keywords:
     """Removes the part's bounds, and returns what to enforce instead."""
     low = _take_bound(part, "minimum", "exclusiveMinimum", 1)
     high = _take_bound(part, "maximum", "exclusiveMaximum", -1)
-    bounds, kinds = _between(low, high), part.keywords.get("type", TYPES)
-    kinds = kinds if isinstance(kinds, list) else [kinds]
+    bounds, kinds = _between(low, high), types_of(part.keywords)
     if not bounds or low > high or "number" not in kinds:
         return bounds
     # A number that llguidance wrongly holds unfinished would be given more digits, and so another value.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sightserve.engines.schemas.flat import HOLD_BY_NAME, FlatSchema, Keywords, Part, SchemaError, held
-from sightserve.engines.schemas.keywords import ENFORCED, UNENFORCEABLE
+from sightserve.engines.schemas.keywords import ENFORCED, UNENFORCEABLE, types_of
 from sightserve.engines.schemas.strings import FORMATS
 
 
@@ -13,8 +13,7 @@ def require_object(schema: FlatSchema) -> None:
     for view in views:
         view.pop("nullable", None)
     outermost = next((view for view in views if "$ref" not in view), {})
-    kinds = outermost.get("type", "object")
-    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+    if "object" not in types_of(outermost):
         raise SchemaError("type", "#", "must be 'object' for a tool's parameters.")
     outermost["type"] = "object"
 
@@ -28,7 +27,7 @@ def close_objects(schema: FlatSchema) -> None:
     for _, keywords in schema.parts:
         sources = [keyword for keyword in (*HOLD_BY_NAME, "required", "$ref", "anyOf") if keyword in keywords]
         sources += held(keywords, "allOf", list) + held(keywords, "oneOf", list)
-        if len(sources) > 1 or "required" in keywords:
+        if len(sources) > 1:
             views = list(schema.views(keywords))
             listing = [view for view in views if not view.keys().isdisjoint(HOLD_BY_NAME)]
             required = {str(key) for view in views for key in held(view, "required", list)}
@@ -43,7 +42,7 @@ def check_key_count(part: Part) -> None:
     """A grammar would count a key of the model's own choice twice."""
     keywords, fewest = part.keywords, part.keywords.get("minProperties")
     is_closed = keywords.get("additionalProperties") is False and "patternProperties" not in keywords
-    is_open = not is_closed and "object" in str(keywords.get("type", "object"))
+    is_open = not is_closed and "object" in types_of(keywords)
     if is_open and isinstance(fewest, int | float) and fewest > max(len(held(keywords, "required", list)), 1):
         raise SchemaError(
             "minProperties", part.place, "is supported up to 1, or the number of required keys."

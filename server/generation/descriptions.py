@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sightserve.engines.contract import Constraint
-from sightserve.engines.errors import RequestError
+from sightserve.engines.errors import reading_constraint
 from sightserve.engines.schemas.flat import FlatSchema, Keywords, held
 
 LONGEST_MEANING = 200  # characters beside a key; the prompt has the whole description
@@ -27,10 +27,8 @@ def fields_of(constraint: Constraint | None) -> list[Field]:
     """The root, then each field in order."""
     if not (constraint and constraint.kind == "json"):
         return []
-    try:
+    with reading_constraint(constraint.param):
         return list(_fields(FlatSchema(constraint.source)))
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The constraint is not valid: {error}", constraint.param) from error
 
 
 def listing(fields: list[Field]) -> list[str]:

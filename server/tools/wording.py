@@ -26,5 +26,5 @@ def result_heading(tool_name: str) -> str:
 
 
 def _about(tool: Tool, fields: list[Field]) -> str:
-    descriptions = [tool.description, *(fields[0].descriptions if fields else [])]
+    descriptions = [tool.description, *fields[0].descriptions]
     return " ".join(dict.fromkeys(filter(None, descriptions)))
