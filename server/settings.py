@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, PositiveInt, ValidationError
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.options import EngineOptions
@@ -17,6 +17,8 @@ ENVIRONMENT_PREFIX = "SIGHTSERVE_"
 class Settings(EngineOptions):
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="the port to listen on")
+    api_key: str | None = Field(None, description="the key that every request must carry")
+    storage_mb: PositiveInt = Field(10_240, description="bound on uploaded files and batch results")
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))
