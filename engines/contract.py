@@ -1,17 +1,18 @@
 """What the server may ask of an engine, and what it hears back. All of it is plain data."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from sightserve.engines.errors import EngineError, RequestError
-from sightserve.engines.prompt import Modality, Prompt
+from sightserve.engines.prompt import Detail, Modality, Prompt, Size
 
 FinishReason = Literal["stop", "length"]
 ConstraintKind = Literal["json", "regex", "choice", "grammar"]
 RawPrompt = str | list[int]  # text or token ids, in no chat format
 # Where an answer starts: in a turn opened for it, within a message that it continues, or after any text.
 Start = Literal["turn", "message", "text"]
+PictureTokens = Callable[[Size, Detail], int]  # the positions that a picture would fill; must pickle
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Request:
     spell_special_tokens: bool = False
     cache_scope: str = ""  # requests share cached work only within one scope
     priority: int = 0  # lower goes first
+    is_background: bool = False  # runs only while nothing else wants the engine
     starts_at: Start = "turn"
     key_meanings: Mapping[str, str] = field(default_factory=dict)  # shown to the model beside those JSON keys
     wants_odds: bool = False
@@ -146,6 +148,7 @@ class ModelInfo:
     context_length: int
     modalities: frozenset[Modality]
     chat_format: ChatFormat
+    picture_tokens: PictureTokens
 
 
 class Engine(Protocol):

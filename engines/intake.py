@@ -21,7 +21,13 @@ class Intake:
         self._writing = Writing(
             vocabulary, context_length, vocabulary.adds_space or family.answers_after_space
         )
-        self.info = ModelInfo(traits.fingerprint, context_length, family.modalities, family.chat_format())
+        self.info = ModelInfo(
+            traits.fingerprint,
+            context_length,
+            family.modalities,
+            family.chat_format(),
+            family.picture_tokens(),
+        )
 
     def prepare(self, request: Request) -> tuple[Accepted, list[Choice]]:
         self._check_ids(request.sampling.logit_bias, "logit_bias")

@@ -3,13 +3,18 @@
 import io
 
 import numpy as np
+import pillow_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from sightserve.engines.errors import RequestError
+from sightserve.engines.prompt import Size
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 # Left to itself, Pillow also opens formats that run programs, such as EPS.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "HEIF")
+KNOWN = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, PDF"  # the server has turned two of them into pages
 MAX_PIXELS = 80_000_000
 # By EXIF orientation. Pillow's `exif_transpose` also rewrites all other tags, and fails on untidy ones.
 _UPRIGHT: dict[object, Image.Transpose] = {
@@ -26,28 +31,64 @@ _UPRIGHT: dict[object, Image.Transpose] = {
 def open_picture(data: bytes, name: str) -> Image.Image:
     try:
         picture = Image.open(io.BytesIO(data), formats=FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        picture.load()
-        turn = _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation))
-        return _as_rgb(picture if turn is None else picture.transpose(turn))
+        check_size(picture.size, name)
+        return upright_rgb(picture)
+    except RequestError:
+        raise
     except UnidentifiedImageError as error:
-        message = f"{name} is not in a supported format ({', '.join(FORMATS)})."
+        message = f"{name} is not in a supported format ({KNOWN}), or is damaged or cut short."
         raise RequestError(message, "messages", "invalid_image_format") from error
     except Image.DecompressionBombError as error:
-        raise RequestError(
-            f"{name} has over {MAX_PIXELS:,} pixels.", "messages", "image_too_large"
-        ) from error
+        raise _too_large(name) from error
     except Exception as error:  # each decoder has its own ways to fail
         raise RequestError(f"{name} is damaged or cut short.", "messages", "image_parse_error") from error
 
 
-def _as_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I;16"):
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))  # `convert` would clip
+def check_size(size: Size, name: str = "A page") -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise _too_large(name)
+
+
+def _too_large(name: str) -> RequestError:
+    return RequestError(f"{name} has over {MAX_PIXELS:,} pixels.", "messages", "image_too_large")
+
+
+def upright_rgb(picture: Image.Image, depth: int = 16) -> Image.Image:
+    """`depth` is the number of bits that count, in a picture of two bytes a pixel."""
+    picture.load()
+    turn = _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation))
+    if picture.mode.startswith(("I", "F")):
+        picture = _in_one_byte(picture, depth)
+    elif picture.mode == "CMYK" and picture.info.get("icc_profile"):
+        picture = _from_inks(picture)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    if picture.mode != "RGB":
+        picture = picture.convert("RGB")
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _in_one_byte(picture: Image.Image, depth: int) -> Image.Image:
+    """Pillow's `convert` would clip all but the darkest shades to white."""
+    values = np.asarray(picture)
+    if picture.mode.startswith("I;16"):
+        shades = values >> (depth - 8)
+    else:  # floats and wide integers do not say which value is white
+        values = np.nan_to_num(values)
+        white = next((usual for usual in (1, 255, 65535) if values.max() <= usual), values.max())
+        shades = np.rint(values.clip(0) * np.float32(255 / white))
+    if "transparency" in picture.info:
+        shades[values == picture.info["transparency"]] = 255
+    return Image.fromarray(shades.astype(np.uint8))
+
+
+def _from_inks(picture: Image.Image) -> Image.Image:
+    try:
+        profile, screen = io.BytesIO(picture.info["icc_profile"]), ImageCms.createProfile("sRGB")
+        intent, flags = ImageCms.Intent.RELATIVE_COLORIMETRIC, ImageCms.Flags.BLACKPOINTCOMPENSATION
+        return ImageCms.profileToProfile(picture, profile, screen, intent, "RGB", flags=flags) or picture
+    except ImageCms.PyCMSError:  # editors leave an RGB profile behind when they convert
+        return picture
 
 
 def cut_tiles(canvas: NDArray[np.uint8], size: int) -> list[list[NDArray[np.uint8]]]:

@@ -28,6 +28,13 @@ def child_environment() -> dict[str, str]:
     return _CHILD_ENVIRONMENT | dict(os.environ)
 
 
+async def start_child(module: str) -> asyncio.subprocess.Process:
+    pipe = asyncio.subprocess.PIPE
+    return await asyncio.create_subprocess_exec(
+        *child_command(module), stdin=pipe, stdout=pipe, env=child_environment()
+    )
+
+
 def configure_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("sightserve").setLevel(logging.INFO)

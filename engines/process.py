@@ -16,12 +16,7 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def start_engine(options: EngineOptions) -> AsyncIterator["EngineProcess"]:
     """Enters once the model is loaded and warm."""
-    child = await asyncio.create_subprocess_exec(
-        *pipes.child_command("sightserve.engines.worker"),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        env=pipes.child_environment(),
-    )
+    child = await pipes.start_child("sightserve.engines.worker")
     assert child.stdin and child.stdout
     listener = None
     try:

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple
 
 Detail = Literal["auto", "low", "high", "original"]
+Size = tuple[int, int]  # width and height
 
 
 class Modality(StrEnum):

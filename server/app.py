@@ -1,38 +1,42 @@
 """The routes."""
 
 import asyncio
-import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from importlib.metadata import version
 from typing import Literal
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.security import HTTPBearer
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from sightserve.engines.contract import Engine
-from sightserve.engines.errors import RequestError
 from sightserve.server import openapi
-from sightserve.server.chat import replies as chat_replies
-from sightserve.server.chat import translation as chat
+from sightserve.server.access import KeyCheck, refuse_borrowed_names, refuse_other_sites
 from sightserve.server.chat.forms import JsonOrFormRoute
+from sightserve.server.chat.replies import ChatCompletion
 from sightserve.server.chat.wire import ChatRequest
-from sightserve.server.completions import replies as completion_replies
-from sightserve.server.completions import translation as completions
+from sightserve.server.completions.replies import Completion
 from sightserve.server.completions.wire import CompletionRequest
-from sightserve.server.errors import blaming, handle_errors
+from sightserve.server.documents import previews
+from sightserve.server.documents.drawing import Drawing
+from sightserve.server.endpoints import CHAT, COMPLETIONS, RESPONSES, Body, Endpoint
+from sightserve.server.errors import handle_errors
 from sightserve.server.generation.answers import Answers
-from sightserve.server.generation.jobs import Job, Question
-from sightserve.server.generation.options import Options
-from sightserve.server.generation.prompting import PromptWriter
+from sightserve.server.generation.media import MediaLoader
 from sightserve.server.request_ids import RequestIds
 from sightserve.server.responses import objects as response_objects
-from sightserve.server.responses import replies as response_replies
-from sightserve.server.responses import translation as responses
 from sightserve.server.responses.wire import ResponseRequest
+from sightserve.server.service import Service
+from sightserve.server.settings import Settings
 from sightserve.server.sse import EventStream
+from sightserve.server.storage import routes as file_routes
+from sightserve.server.storage.database import Database
+from sightserve.server.storage.files import Files
+from sightserve.server.wire import as_json
 
 
 class ModelCard(TypedDict):
@@ -49,14 +53,36 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
-def create_app(engine: Engine, model_names: list[str]) -> ASGIApp:
-    """The first name is the model's id; the others are aliases."""
-    app = FastAPI(title="Sightserve", version=version("sightserve"), responses=openapi.ERRORS)
+def create_app(engine: Engine, settings: Settings) -> ASGIApp:
+    database, drawing = Database(settings.data_dir), Drawing()
+    files = Files(database, settings.storage_mb << 20)
+    service = Service(engine, settings.model_names(), MediaLoader(engine.info, files, drawing))
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with aclosing(drawing):
+            yield
+
+    app = FastAPI(
+        title="Sightserve",
+        version=version("sightserve"),
+        responses=openapi.ERRORS,
+        lifespan=lifespan,
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],  # for /docs to ask
+    )
     handle_errors(app)
-    info, writer = engine.info, PromptWriter(engine.info)
-    watchers: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references to tasks
+    guards = [Depends(refuse_other_sites)] + ([] if settings.api_key else [Depends(refuse_borrowed_names)])
+    app.include_router(_model_routes(service))
+    app.include_router(_generating_routes(service))
+    app.include_router(file_routes.router(files), dependencies=guards)
+    app.include_router(previews.router(drawing))
+    return RequestIds(KeyCheck(app, settings.api_key) if settings.api_key else app)
+
+
+def _model_routes(service: Service) -> APIRouter:
+    routes, engine, info = APIRouter(), service.engine, service.engine.info
     model_card: ModelCard = {
-        "id": model_names[0],
+        "id": service.model,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "sightserve",
@@ -64,61 +90,52 @@ def create_app(engine: Engine, model_names: list[str]) -> ASGIApp:
         "architecture": {"input_modalities": ["text", *sorted(kind.lower() for kind in info.modalities)]},
     }
 
-    def check_model(name: str | None) -> None:
-        if name and name not in model_names:
-            message = f"The model '{name[:200]}' does not exist. This server runs '{model_names[0]}'."
-            raise RequestError(message, "model", "model_not_found")
-
-    async def start(body: Options, http: Request, translate: Callable[[], Job | Question]) -> Answers:
-        check_model(body.model)
-        answers = Answers(engine, http.scope["request_id"], model_names[0])
-        watchers.add(watcher := asyncio.create_task(_cancel_when_closed(http, answers)))
-        watcher.add_done_callback(watchers.discard)
-        await answers.start(await asyncio.to_thread(translate))
-        return answers
-
-    @app.get("/health")
+    @routes.get("/health")
     async def health() -> Response:
         if engine.load is None:
             return JSONResponse({"status": "stopped"}, 503)
         return JSONResponse({"status": "ok", **engine.load._asdict()})
 
-    @app.get("/v1/models")
+    @routes.get("/v1/models")
     async def list_models() -> ModelList:
         return {"object": "list", "data": [model_card]}
 
-    @app.get("/v1/models/{name:path}")
+    @routes.get("/v1/models/{name:path}")
     async def get_model(name: str) -> ModelCard:
-        check_model(name)
+        service.check_model(name)
         return model_card
 
-    with_forms = APIRouter(route_class=JsonOrFormRoute)
+    return routes
 
-    @with_forms.post("/v1/chat/completions", response_model=chat_replies.ChatCompletion, **openapi.CHAT)
+
+def _generating_routes(service: Service) -> APIRouter:
+    routes, with_forms = APIRouter(), APIRouter(route_class=JsonOrFormRoute)
+    watchers: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references to tasks
+
+    async def answer(endpoint: Endpoint[Body], body: Body, http: Request) -> Response:
+        answers = Answers(service.engine, http.scope["request_id"], service.model)
+        watchers.add(watcher := asyncio.create_task(_cancel_when_closed(http, answers)))
+        watcher.add_done_callback(watchers.discard)
+        await service.start(endpoint, body, answers)
+        if body.stream:
+            return EventStream(endpoint.chunks(body, answers), endpoint.names_events)
+        return Response(as_json(await endpoint.whole(body, answers)), media_type="application/json")
+
+    @with_forms.post(CHAT.path, response_model=ChatCompletion, **openapi.CHAT)
     async def create_chat_completion(body: ChatRequest, http: Request) -> Response:
-        answers = await start(body, http, lambda: chat.translate(body, writer))
-        if body.stream:
-            return EventStream(chat_replies.chunks(body, answers))
-        return _json(await chat_replies.whole(body, answers))
+        return await answer(CHAT, body, http)
 
-    app.include_router(with_forms)
+    routes.include_router(with_forms)
 
-    @app.post("/v1/responses", response_model=response_objects.Response, **openapi.RESPONSES)
+    @routes.post(RESPONSES.path, response_model=response_objects.Response, **openapi.RESPONSES)
     async def create_response(body: ResponseRequest, http: Request) -> Response:
-        with blaming({"messages": "input"}):
-            answers = await start(body, http, lambda: responses.translate(body, writer))
-        if body.stream:
-            return EventStream(response_replies.chunks(body, answers), is_named=True)
-        return _json(await response_replies.whole(body, answers))
+        return await answer(RESPONSES, body, http)
 
-    @app.post("/v1/completions", response_model=completion_replies.Completion, **openapi.COMPLETIONS)
+    @routes.post(COMPLETIONS.path, response_model=Completion, **openapi.COMPLETIONS)
     async def create_completion(body: CompletionRequest, http: Request) -> Response:
-        answers = await start(body, http, lambda: completions.translate(body))
-        if body.stream:
-            return EventStream(completion_replies.chunks(body, answers))
-        return _json(await completion_replies.whole(body, answers))
+        return await answer(COMPLETIONS, body, http)
 
-    return RequestIds(app)
+    return routes
 
 
 async def _cancel_when_closed(http: Request, answers: Answers) -> None:
@@ -126,8 +143,3 @@ async def _cancel_when_closed(http: Request, answers: Answers) -> None:
     while (await http.receive())["type"] != "http.disconnect":
         pass
     answers.cancel()
-
-
-def _json(content: Mapping[str, object]) -> Response:
-    # Escaped to ASCII, since a schema that is echoed may hold what UTF-8 cannot.
-    return Response(json.dumps(content, separators=(",", ":")), media_type="application/json")

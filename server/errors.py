@@ -14,6 +14,22 @@ from typing_extensions import TypedDict
 from sightserve.engines.errors import EngineError, RequestError
 from sightserve.server.validation import explain
 
+STATUS_BY_CODE = {
+    "invalid_api_key": 401,
+    "model_not_found": 404,
+    "file_not_found": 404,
+    "batch_not_found": 404,
+    "storage_quota_exceeded": 413,
+}
+
+
+class StorageError(Exception):
+    """The data folder cannot be read or written just now."""
+
+    def __init__(self, message: str, code: str = "storage_failed") -> None:
+        super().__init__(message)
+        self.code = code
+
 
 class ErrorDetails(TypedDict):
     message: str
@@ -34,8 +50,10 @@ class Described(NamedTuple):
 def describe(error: Exception) -> Described:
     param = code = None
     if isinstance(error, RequestError):
-        status = 404 if error.code == "model_not_found" else 400
+        status = STATUS_BY_CODE.get(error.code or "", 400)
         message, param, code = str(error), error.param, error.code
+    elif isinstance(error, StorageError):
+        status, message, code = 507, str(error), error.code
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:
@@ -47,9 +65,16 @@ def describe(error: Exception) -> Described:
     return Described(status, {"error": {"message": message, "type": kind, "param": param, "code": code}})
 
 
+def response_to(error: Exception) -> Response:
+    status, body = describe(error)
+    # The SDKs would send a whole upload to the same full disk twice more.
+    headers = {"x-should-retry": "false"} if status == 507 else getattr(error, "headers", None)
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
 @contextmanager
 def blaming(names: dict[str, str]) -> Iterator[None]:
-    """Gives errors the names by which this caller knows the fields."""
+    """Gives errors the names by which this caller knows the fields. "" stands for an error with none."""
     try:
         yield
     except RequestError as error:
@@ -61,8 +86,7 @@ def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):
             error = explain(error, request.headers.get("content-type", ""))
-        status, body = describe(error)
-        return Response(json.dumps(body), status, getattr(error, "headers", None), "application/json")
+        return response_to(error)
 
-    for kind in (RequestError, EngineError, RequestValidationError, HTTPException, Exception):
+    for kind in (RequestError, EngineError, StorageError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)

@@ -23,7 +23,7 @@ def serve(settings: Settings) -> None:
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
     async with start_engine(settings.engine_options()) as engine:
-        app = create_app(engine, settings.model_names())
+        app = create_app(engine, settings)
         config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS)
         listener.listen()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

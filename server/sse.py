@@ -1,7 +1,6 @@
 """Server-sent events."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Mapping
 
 from starlette.responses import StreamingResponse
@@ -9,6 +8,7 @@ from starlette.types import Send
 
 from sightserve.engines.errors import EngineError, RequestError
 from sightserve.server.errors import describe
+from sightserve.server.wire import as_json
 
 PING_SECONDS = 10.0  # proxies drop a silent connection, and a CPU may take long over a prompt
 
@@ -43,5 +43,4 @@ async def _events(chunks: AsyncIterator[Mapping[str, object]], is_named: bool) -
 
 
 def _data(content: Mapping[str, object]) -> str:
-    # Escaped to ASCII, since some clients also split lines at U+2028 and U+0085.
-    return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
+    return f"data: {as_json(content)}\n\n"

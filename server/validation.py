@@ -1,32 +1,45 @@
 """Pydantic's complaints about a body, as one error that names a field."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 
 from sightserve.engines.errors import RequestError
-from sightserve.server.wire import NO_FILES
 
-Problem = dict[str, Any]
+Problem = Mapping[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
 MOST_RIVALS = 8
 
 
+def parse(model: type[Model], body: Any) -> Model:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        raise _clearest(error.errors(), body) from error
+
+
 def explain(error: RequestValidationError, content_type: str) -> RequestError:
+    first = error.errors()[0]
+    if first["loc"][0] != "body":
+        return RequestError(f"{first['loc'][1]}: {first['msg']}.", first["loc"][1])
     if "json" not in content_type.lower() and not isinstance(error.body, dict):
         return RequestError(
             f"The body must be sent as JSON, not as '{content_type}'. "
             "With curl, add -H 'Content-Type: application/json'."
         )
-    first, *others = error.errors()
     if first["type"] == "json_invalid":
         return RequestError(
             f"The body is not valid JSON: {first['ctx']['error']} at character {first['loc'][1]}."
         )
-    problem = min([first, *others[:MOST_RIVALS]], key=lambda problem: _rank(problem, first, error.body))
-    param = _place(problem, error.body)
+    return _clearest([problem | {"loc": problem["loc"][1:]} for problem in error.errors()], error.body)
+
+
+def _clearest(problems: Sequence[Problem], body: Any) -> RequestError:
+    problem = min(problems[: 1 + MOST_RIVALS], key=lambda problem: _rank(problem, problems[0], body))
+    param = _place(problem, body)
     reason = "This field is not supported here" if problem["type"] == "extra_forbidden" else problem["msg"]
-    if problem["type"] == "union_tag_invalid" and problem["ctx"]["tag"] in ("file", "input_file"):
-        reason = NO_FILES
     return RequestError(f"{param or 'The body'}: {reason.removeprefix('Value error, ')}.", param or None)
 
 
@@ -40,7 +53,7 @@ def _rank(problem: Problem, first: Problem, body: Any) -> int:
 
 def _place(problem: Problem, body: Any) -> str:
     """A path such as `messages[0].content[1].text`, without the names of union members that pydantic adds."""
-    path, steps = "", problem["loc"][1:]
+    path, steps = "", problem["loc"]
     missing_step = len(steps) if problem["type"] == "missing" else None
     tag = None  # may come next, and is also a field's name in a part of the type `text`
     for number, step in enumerate(steps, 1):

@@ -1,12 +1,12 @@
-"""How every request body is read."""
+"""How every request body is read, and every reply written."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 JsonObject = dict[str, Any]
-NO_FILES = "PDFs and stored files are not supported. Send each page as a picture, inline"
 MEDIA_KEYS = "attachments file files image image_url images input_audio video_url".split()
 
 
@@ -60,3 +60,8 @@ def string_as(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
     `accepted` is the type that the API's description shows.
     """
     return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value, accepted)
+
+
+def as_json(content: object) -> str:
+    """In ASCII, since an echoed schema may hold what UTF-8 cannot, and some clients split lines at U+2028."""
+    return json.dumps(content, separators=(",", ":"))

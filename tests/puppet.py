@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import tempfile
 import threading
 
 import httpx
@@ -18,6 +19,7 @@ from sightserve.engines.families import family_of
 from sightserve.engines.intake import Intake
 from sightserve.engines.runner import Limits
 from sightserve.server.app import create_app
+from sightserve.server.settings import Settings
 
 END = 49279
 
@@ -28,7 +30,9 @@ class Puppet(Asking):
     model = "puppet"
     load = Load()
 
-    def __init__(self, smolvlm, vocabulary):
+    def __init__(self, smolvlm, vocabulary, **settings):
+        self._folder = tempfile.TemporaryDirectory()
+        self.settings = Settings(**{"model": self.model, "data_dir": self._folder.name} | settings)
         self._vocabulary = vocabulary
         self._byte_ids = {data[0]: n for n in range(END) if len(data := vocabulary.bytes_of(n)) == 1}
         self._limits = Limits(num_slots=8, context_length=2000, kv_tokens=16000, step_tokens=2000)
@@ -39,12 +43,14 @@ class Puppet(Asking):
     def __enter__(self):
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._server = uvicorn.Server(uvicorn.Config(create_app(self, [self.model]), log_config=None))
+        url = self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self._server = uvicorn.Server(uvicorn.Config(create_app(self, self.settings), log_config=None))
         self._thread = threading.Thread(target=self._server.run, args=[[listener]])
         self._thread.start()
         wait_until(lambda: self._server.started)
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key=self.settings.api_key or "unused", max_retries=0
+        )
         self.http = httpx.Client(base_url=url)
         return self
 
@@ -53,6 +59,7 @@ class Puppet(Asking):
         self.http.close()
         self._server.should_exit = True
         self._thread.join()
+        self._folder.cleanup()
 
     def says(self, *lines, fails_after=None):
         self._lines, self._fails_after, self.requests = list(lines), fails_after, []
@@ -75,7 +82,7 @@ class Puppet(Asking):
         yield accepted
         by_byte = not (request.constraint and "NAME" in request.constraint.source)  # a pick's odds count
         runner = ScriptedRunner(self._limits, lambda held, _: self._logits(held, line, by_byte))
-        loop, steps = StepLoop(runner, 1), 0
+        loop, steps = StepLoop(runner, 1 << 20), 0
         loop.add(choices)
         while loop.has_work:
             if (steps := steps + 1) == self._fails_after:
@@ -86,7 +93,8 @@ class Puppet(Asking):
             await asyncio.sleep(0)
 
     def _logits(self, held, line, by_byte):
-        said = b"".join(map(self._vocabulary.bytes_of, held)).rpartition(b"Assistant:")[2]
+        text_ids = [token for token in held if token >= 0]  # the others are embeddings
+        said = b"".join(map(self._vocabulary.bytes_of, text_ids)).rpartition(b"Assistant:")[2]
         rest = (b" " + line).removeprefix(said) if (b" " + line).startswith(said) else b""
         logits = np.zeros(VOCAB_SIZE, np.float32)
         logits[END] = 30

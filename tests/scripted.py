@@ -37,7 +37,7 @@ def tile(shade):
 
 
 def embeddings_of(tile):
-    return -(1 + TILE_ROWS * float(tile.pixels.flat[0]) + np.arange(TILE_ROWS, dtype=np.float32))[:, None]
+    return -(1 + TILE_ROWS * float(tile.pixels.flat[0]) + np.arange(tile.num_rows, dtype=np.float32))[:, None]
 
 
 def prompt_of(*items):

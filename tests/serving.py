@@ -10,8 +10,10 @@ import time
 from pathlib import Path
 
 import httpx
+import numpy as np
 import openai
 import psutil
+from PIL import Image
 
 COMMAND = [sys.executable, "-m", "sightserve.server"]
 
@@ -90,6 +92,15 @@ def image(picture, detail="auto"):
     data = picture if isinstance(picture, bytes) else file_bytes(picture)
     url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def file(data, **fields):
+    url = f"data:application/pdf;base64,{base64.b64encode(data).decode()}"
+    return {"type": "file", "file": {"file_data": url, "filename": "a.pdf", **fields}}
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
 def content(reply):

@@ -264,7 +264,7 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
         ({"guided_grammar": "root ::= ("}, "guided_grammar", "GBNF"),
         (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (schema({"x-guidance": {"lenient": True}}), "response_format", "x-guidance"),
-        (says({"type": "file", "file": {}}), "messages[0].content[0]", "PDFs"),
+        (says({"type": "file", "file": {}}), "messages[0].content[0]", "exactly one"),
         ({"system": "Be brief."}, "system", "role"),
         (says(text("a"), {"type": "text"}), "messages[0].content[1].text", "required"),
         (says({"type": "input_audio", "input_audio": {"data": ""}}), "messages[0].content[0]", "no audio"),

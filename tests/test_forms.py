@@ -45,7 +45,7 @@ def test_a_schema_as_editors_save_it(puppet, schema):
 @pytest.mark.parametrize(
     ("field", "param", "clue"),
     [
-        (("file", RED), "file", "no field"),
+        (("photo", RED), "photo", "no field"),
         (("image", "photo.jpg"), "image", "@"),
         (("image", b""), "image", "Image 1"),
         (("schema", "schema.json"), "schema", "put @"),

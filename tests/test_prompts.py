@@ -1,16 +1,14 @@
 """Messages to token ids and tiles, against transformers. No weights are needed."""
 
+import asyncio
 import base64
-import io
-import random
-import struct
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import transformers
-from PIL import ExifTags, Image, ImageOps
-from serving import file_bytes
+from PIL import Image
+from serving import file_bytes, noise
 
 from sightserve.engines.contract import ChatFormat, ModelInfo
 from sightserve.engines.errors import RequestError
@@ -18,14 +16,11 @@ from sightserve.engines.families import base, family_of
 from sightserve.engines.pictures import open_picture
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.tiles import Span
+from sightserve.server.generation.media import MediaLoader
 from sightserve.server.generation.messages import Conversation, MediaPart, Message
 from sightserve.server.generation.prompting import PromptWriter
 
-INFO = ModelInfo("none", 8192, frozenset({Modality.IMAGE}), ChatFormat(""))
-
-
-def noise(width, height):
-    return Image.frombytes("RGB", (width, height), random.Random(width).randbytes(3 * width * height))
+INFO = ModelInfo("none", 8192, frozenset({Modality.IMAGE}), ChatFormat(""), None)
 
 
 def part(picture):
@@ -34,7 +29,8 @@ def part(picture):
 
 def write(chat_format, messages):
     writer = PromptWriter(replace(INFO, chat_format=chat_format))
-    return writer.write(writer.turns_of(messages), Conversation(messages))
+    media = asyncio.run(MediaLoader(INFO, None, None).load(messages, ""))
+    return writer.write(writer.turns_of(messages, media), Conversation(messages))
 
 
 def tokenise(family, vocabulary, messages):
@@ -136,37 +132,6 @@ def test_a_template_may_trim_text():
 def test_messages_that_a_template_cannot_take_are_refused(template, reason):
     with pytest.raises(RequestError, match=reason):
         write(ChatFormat(template), [Message("system", ["a"]), Message("user", ["b"])])
-
-
-@pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF"])
-def test_every_exif_orientation(kind, orientation):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation
-    data = file_bytes(noise(40, 20), kind, exif=exif)
-    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    assert open_picture(data, "it").tobytes() == expected.tobytes()
-
-
-def test_untidy_exif_still_turns_the_picture():
-    tags = [(ExifTags.Base.Orientation, 3, 1, b"\6\0\0\0"), (ExifTags.Base.XResolution, 2, 3, b"72\0\0")]
-    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + b"".join(struct.pack("<HHI4s", *tag) for tag in tags) + bytes(4)
-    assert open_picture(file_bytes(noise(40, 20), "JPEG", exif=exif), "it").size == (20, 40)
-
-
-def test_pictures_as_people_save_them_open_like_clean_ones():
-    clean = noise(40, 20).convert("L").convert("RGB")
-    clean.paste("white", (0, 0, 10, 10))
-    see_through = clean.convert("RGBA")
-    see_through.paste((0, 0, 0, 0), (0, 0, 10, 10))
-    for data in [
-        file_bytes(see_through),
-        file_bytes(Image.fromarray(np.asarray(clean.convert("L")).astype(np.uint16) * 257)),
-        file_bytes(clean.convert("L"), "GIF"),
-        file_bytes(clean, "WEBP", lossless=True),
-        file_bytes(clean, "BMP"),
-    ]:
-        assert open_picture(data, "it").tobytes() == clean.tobytes()
 
 
 def test_a_known_picture_is_opened_once_in_each_scope(smolvlm, vocabulary, monkeypatch):

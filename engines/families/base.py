@@ -7,12 +7,12 @@ from typing import Any
 
 from PIL import Image
 
-from sightserve.engines.contract import ChatFormat
+from sightserve.engines.contract import ChatFormat, PictureTokens
 from sightserve.engines.errors import RequestError, StartupError
 from sightserve.engines.model_files import GENAI_CONFIG, read_json
 from sightserve.engines.picture_cache import PictureCache
 from sightserve.engines.pictures import open_picture
-from sightserve.engines.prompt import Detail, Media, Modality, Prompt, Text
+from sightserve.engines.prompt import Detail, Media, Modality, Prompt, Size, Text
 from sightserve.engines.tiles import Layout, TokenisedPrompt
 from sightserve.engines.vocabulary import Vocabulary
 
@@ -53,6 +53,9 @@ class Family:
 
     def tower(self) -> TowerSpec | None:
         return None
+
+    def picture_tokens(self) -> PictureTokens:
+        return _no_tokens
 
     def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> Layout:
         raise RequestError("This model takes no images.", "messages")
@@ -119,3 +122,7 @@ class Family:
         settings = read_json(self.folder / "tokenizer_config.json", optional=True)
         tokens = {name: settings.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
         return {name: t["content"] if isinstance(t, dict) else t for name, t in tokens.items() if t}
+
+
+def _no_tokens(size: Size, detail: Detail) -> int:
+    return 0

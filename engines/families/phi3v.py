@@ -1,5 +1,6 @@
 """Phi-3-Vision and Phi-3.5-Vision."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from sightserve.engines.contract import ChatFormat
+from sightserve.engines.contract import ChatFormat, PictureTokens
 from sightserve.engines.errors import RequestError
 from sightserve.engines.families.base import TowerSpec
 from sightserve.engines.families.phi3 import Phi3
 from sightserve.engines.model_files import read_json
 from sightserve.engines.pictures import cut_tiles
-from sightserve.engines.prompt import Detail, Modality
+from sightserve.engines.prompt import Detail, Modality, Size
 from sightserve.engines.tiles import Floats, Indices, Layout, PixelScale, Span, Tile
 
 TILE_SIZE = 336
@@ -62,10 +63,11 @@ class Phi3Vision(Phi3):
             separators=(f"{root}.sub_GN", f"{root}.glb_GN"),
         )
 
+    def picture_tokens(self) -> PictureTokens:
+        return functools.partial(_num_tokens, self.num_crops)
+
     def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> Layout:
-        canvas = np.asarray(
-            draw_canvas(picture, 1 if detail == "low" else self.num_crops, detail != "original")
-        )
+        canvas = np.asarray(draw_canvas(picture, self.num_crops, detail))
         grid = cut_tiles(canvas, TILE_SIZE)
         overview = _shrink(_shrink(canvas, axis=0), axis=1)[None]
         # Tokens run along the canvas's rows, across tiles; the overview comes last.
@@ -73,30 +75,41 @@ class Phi3Vision(Phi3):
         overview_rows = np.append(TILES_END, _reading_order(1))
         if not by_tile:
             crops = np.concatenate([overview, *(crop for band in grid for crop in band)])
-            num_rows = len(grid) * len(band_rows) + len(overview_rows)
+            num_rows = _num_tokens(self.num_crops, picture.size, detail)
             return [Span.of(Tile(crops, self._scale, num_rows, (canvas.shape[0], canvas.shape[1])))]
         bands = [Span([Tile(crop, self._scale, ROWS_PER_TILE) for crop in band], band_rows) for band in grid]
         return [*bands, Span([Tile(overview, self._scale, ROWS_PER_TILE)], overview_rows)]
 
 
-def draw_canvas(picture: Image.Image, num_crops: int, enlarge: bool = True) -> Image.Image:
-    """Scale the picture to the widest grid of at most `num_crops` tiles, and centre it on white."""
+def draw_canvas(picture: Image.Image, num_crops: int, detail: Detail = "auto") -> Image.Image:
+    """Scale the picture to its grid of tiles, and centre it on white."""
     if picture.width < picture.height:
         flip = Image.Transpose.TRANSPOSE
-        return draw_canvas(picture.transpose(flip), num_crops, enlarge).transpose(flip)
-    ratio = picture.width / picture.height
-    columns = max(n for n in range(1, num_crops + 1) if n * math.ceil(n / ratio) <= num_crops)
-    if not enlarge:
-        columns = min(columns, math.ceil(picture.width / TILE_SIZE))
-    width = TILE_SIZE * columns
-    height = int(width / ratio)  # in floats, as the model's own processor rounds
-    if not height:
-        message = f"An image {ratio:.0f} times as long as it is wide is too thin for this model."
-        raise RequestError(message, "messages", "image_too_small")
+        return draw_canvas(picture.transpose(flip), num_crops, detail).transpose(flip)
+    width, height = _fitted(picture.size, num_crops, detail)
     padding = -height % TILE_SIZE
     canvas = Image.new("RGB", (width, height + padding), "white")
     canvas.paste(picture.resize((width, height), Image.Resampling.BILINEAR), (0, padding // 2))
     return canvas
+
+
+def _fitted(size: Size, num_crops: int, detail: Detail) -> Size:
+    """The long and the short side, on the longest grid of at most `num_crops` tiles."""
+    ratio, num_crops = max(size) / min(size), 1 if detail == "low" else num_crops
+    length = max(n for n in range(1, num_crops + 1) if n * math.ceil(n / ratio) <= num_crops)
+    if detail == "original":
+        length = min(length, math.ceil(max(size) / TILE_SIZE))
+    short_side = int(TILE_SIZE * length / ratio)  # in floats, as the model's own processor rounds
+    if not short_side:
+        message = f"An image {ratio:.0f} times as long as it is wide is too thin for this model."
+        raise RequestError(message, "messages", "image_too_small")
+    return TILE_SIZE * length, short_side
+
+
+def _num_tokens(num_crops: int, size: Size, detail: Detail) -> int:
+    long, short = (math.ceil(side / TILE_SIZE) for side in _fitted(size, num_crops, detail))
+    columns, bands = (short, long) if size[0] < size[1] else (long, short)
+    return bands * len(_reading_order(columns)) + 1 + len(_reading_order(1))
 
 
 def _reading_order(num_tiles: int) -> Indices:

@@ -8,13 +8,13 @@ from typing import Any, get_args
 
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message
 
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail
+from sightserve.server.access import refuse_other_sites
 from sightserve.server.chat.wire import ChatRequest
 from sightserve.server.errors import blaming
 from sightserve.server.generation.unsupported import IGNORED
@@ -23,6 +23,7 @@ from sightserve.server.wire import JsonObject
 MEDIA_TYPE = "multipart/form-data"
 OWN_FIELDS: dict[str, JsonObject] = {
     "image": {"type": "array", "items": {"type": "string", "format": "binary"}},
+    "file": {"type": "string", "format": "binary", "description": "The same as `image`. Both take PDFs."},
     "prompt": {"type": "string", "examples": ["What is in this picture?"]},
     "system": {"type": "string", "examples": [""]},
     "schema": {"type": "string", "format": "binary", "description": "A JSON schema for the answer"},
@@ -43,22 +44,14 @@ class JsonOrFormRoute(APIRoute):
         async def handle(request: Request) -> Response:
             if not request.headers.get("content-type", "").lower().startswith(MEDIA_TYPE):
                 return await handle_json(request)
-            _refuse_other_sites(request)
+            await refuse_other_sites(request)
             fields = await _fields(request)
             body = await asyncio.to_thread(lambda: json.dumps(_body(fields)).encode())
-            with blaming(
-                {"messages": "image" if "image" in dict(fields) else "prompt", "response_format": "schema"}
-            ):
+            media_field = next((name for name in ("image", "file") if name in dict(fields)), "prompt")
+            with blaming({"messages": media_field, "response_format": "schema"}):
                 return await handle_json(_with_json_body(request, body))
 
         return handle
-
-
-def _refuse_other_sites(request: Request) -> None:
-    """A browser sends a form from any page, without the preflight that guards JSON."""
-    origin = request.headers.get("origin")
-    if origin is not None and origin.partition("://")[2] != request.headers.get("host"):
-        raise HTTPException(403, "Forms are not accepted from pages of other sites.")
 
 
 async def _fields(request: Request) -> list[tuple[str, str | bytes]]:
@@ -80,8 +73,8 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
             )
         if value == "" and name != "guided_whitespace_pattern":  # a box left empty
             continue
-        if name == "image":
-            parts.append({"type": "image_url", "image_url": {"url": _url(value)}})
+        if name in ("image", "file"):
+            parts.append({"type": "image_url", "image_url": {"url": _url(name, value)}})
         elif name == "prompt":
             parts.append({"type": "text", "text": _read(name, value)})
         elif name == "stop":
@@ -105,11 +98,11 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
     return body | {"messages": [*system, {"role": "user", "content": parts}]}
 
 
-def _url(image: str | bytes) -> str:
+def _url(name: str, image: str | bytes) -> str:
     if isinstance(image, bytes):
         return f"data:;base64,{base64.b64encode(image).decode()}"
     if ":" not in image[:8]:
-        raise RequestError("'image' must be a file. With curl, put @ before its name.", "image")
+        raise RequestError(f"'{name}' must be a file. With curl, put @ before its name.", name)
     return image
 
 

@@ -5,14 +5,13 @@ from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Modality
 from sightserve.server.chat import wire
 from sightserve.server.generation.constraints import constraint_of
-from sightserve.server.generation.jobs import Job, Planner, Question
-from sightserve.server.generation.messages import Conversation, MediaPart, Message
-from sightserve.server.generation.prompting import PromptWriter
+from sightserve.server.generation.jobs import Brief
+from sightserve.server.generation.messages import Conversation, MediaPart, Message, file_part
 from sightserve.server.generation.requests import blank_request
 from sightserve.server.tools.toolbox import Call, Selection, toolbox_of
 
 
-def translate(body: wire.ChatRequest, writer: PromptWriter) -> Job | Question:
+def translate(body: wire.ChatRequest) -> Brief:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
     blank = blank_request(body, constraint_of(body), body.top_logprobs if body.logprobs else None)
@@ -25,7 +24,7 @@ def translate(body: wire.ChatRequest, writer: PromptWriter) -> Job | Question:
     if body.continue_final_message and starts_at == "turn":
         messages.pop()
     variables = body.chat_template_kwargs.model_dump(exclude_none=True)
-    return Planner(Conversation(messages, toolbox, starts_at, variables), blank, writer).plan()
+    return Brief(Conversation(messages, toolbox, starts_at, variables), blank)
 
 
 def _start(body: wire.ChatRequest, last: Message) -> Start:
@@ -80,6 +79,8 @@ def _part(part: wire.Part, param: str) -> str | MediaPart:
             return part.refusal
         case wire.ImagePart():
             return MediaPart(Modality.IMAGE_URL, part.image_url.url, param, part.image_url.detail)
+        case wire.FilePart(file=file):
+            return file_part(param, file.detail, file_data=file.file_data, file_id=file.file_id)
         case wire.VideoPart():
             return MediaPart(Modality.VIDEO_URL, part.video_url.url, param)
         case wire.AudioUrlPart():

@@ -33,6 +33,17 @@ class ImagePart(Wire):
     image_url: Url
 
 
+class FileSource(Wire):
+    file_data: str | None = Field(None, description="A PDF or a picture, as base64 or a `data:` URL")
+    file_id: str | None = None
+    detail: Detail = "auto"
+
+
+class FilePart(Wire):
+    type: Literal["file"]
+    file: FileSource
+
+
 class VideoPart(Wire):
     type: Literal["video_url"]
     video_url: Url
@@ -53,7 +64,8 @@ class AudioPart(Wire):
 
 
 Part = Annotated[
-    TextPart | RefusalPart | ImagePart | VideoPart | AudioUrlPart | AudioPart, Field(discriminator="type")
+    TextPart | RefusalPart | ImagePart | FilePart | VideoPart | AudioUrlPart | AudioPart,
+    Field(discriminator="type"),
 ]
 Content = Annotated[list[Part], string_as(lambda text: [{"type": "text", "text": text}], str | list[Part])]
 

@@ -17,6 +17,7 @@ from sightserve.engines.contract import (
     TokenLogprobs,
 )
 from sightserve.engines.errors import RequestError
+from sightserve.engines.prompt import Prompt
 from sightserve.server.generation.confidence import Confidence, confidence_in, confidence_in_calls
 from sightserve.server.generation.jobs import Job, Question
 from sightserve.server.tools.calls import CallPiece, CallReader
@@ -56,11 +57,11 @@ class Usage:
 
 
 class Answers:
-    def __init__(self, engine: Engine, request_id: str, model: str) -> None:
+    def __init__(self, engine: Engine, request_id: str, model: str, is_background: bool = False) -> None:
         self.id, self.model, self.fingerprint = request_id, model, engine.info.fingerprint
         self.created = int(time.time())
         self.usage = Usage()
-        self._engine = engine
+        self._engine, self._is_background = engine, is_background
         self._submitted: list[str] = []
         self._is_cancelled = False
         self._job: Job
@@ -82,6 +83,13 @@ class Answers:
     @property
     def are_calls(self) -> bool:
         return self._job.call_format is not None
+
+    @property
+    def media_bytes(self) -> int:
+        prompts = [request.prompt for request in self._job.requests]
+        return sum(
+            len(blob) for prompt in prompts if isinstance(prompt, Prompt) for blob in prompt.blobs.values()
+        )
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -124,7 +132,7 @@ class Answers:
         if self._is_cancelled:
             raise RequestError("The request was cancelled.")
         self._submitted.append(request_id := f"{self.id}-{len(self._submitted)}")
-        return self._engine.generate(replace(request, id=request_id))
+        return self._engine.generate(replace(request, id=request_id, is_background=self._is_background))
 
 
 class _Reader:

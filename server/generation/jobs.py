@@ -6,12 +6,20 @@ from dataclasses import dataclass, replace
 from sightserve.engines.contract import Constraint, Request, Sampling, Stopping, TokenLogprobs
 from sightserve.engines.errors import RequestError
 from sightserve.server.generation.descriptions import fields_of, key_meanings, note_on
-from sightserve.server.generation.messages import Conversation
+from sightserve.server.generation.messages import Conversation, Loaded
 from sightserve.server.generation.prompting import PromptWriter
 from sightserve.server.tools.calls import CallFormat
 from sightserve.server.tools.picking import Picking
 from sightserve.server.tools.toolbox import Tool, Toolbox
 from sightserve.server.tools.wording import note_on_calls
+
+
+@dataclass(frozen=True)
+class Brief:
+    """A request that has been understood, before its media are loaded."""
+
+    conversation: Conversation
+    blank: Request
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,13 @@ def check_confidence(request: Request, has_tools: bool = False) -> None:
 
 
 class Planner:
-    def __init__(self, conversation: Conversation, blank: Request, writer: PromptWriter) -> None:
+    def __init__(self, brief: Brief, media: Loaded, writer: PromptWriter) -> None:
+        conversation, blank = brief.conversation, brief.blank
         check_confidence(blank, conversation.toolbox is not None)
         self._conversation = conversation
         self._blank = replace(blank, starts_at=conversation.starts_at)
         self._writer = writer
-        self._turns = writer.turns_of(conversation.messages)
+        self._turns = writer.turns_of(conversation.messages, media)
 
     def plan(self) -> Job | Question:
         if not (toolbox := self._conversation.toolbox):

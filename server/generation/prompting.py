@@ -4,8 +4,7 @@ from sightserve.engines.chat_template import ChatTemplate, Parts, Turn
 from sightserve.engines.contract import ModelInfo
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Prompt
-from sightserve.server.generation.media import resolve
-from sightserve.server.generation.messages import Conversation, Message
+from sightserve.server.generation.messages import Conversation, Loaded, Message
 from sightserve.server.tools.calls import as_text
 from sightserve.server.tools.wording import result_heading
 
@@ -13,16 +12,17 @@ from sightserve.server.tools.wording import result_heading
 class PromptWriter:
     def __init__(self, info: ModelInfo) -> None:
         self._template = ChatTemplate(info.chat_format)
-        self._modalities = info.modalities
 
-    def turns_of(self, messages: list[Message]) -> list[Turn]:
+    def turns_of(self, messages: list[Message], media: Loaded) -> list[Turn]:
         """With media as bytes, and only the roles that every template knows."""
         turns: list[Turn] = []
         tool_names: dict[str, str] = {}
         follows_result = False
         for message in messages:
             role = message.role
-            parts: Parts = [p if isinstance(p, str) else resolve(p, self._modalities) for p in message.parts]
+            parts: Parts = []
+            for part in message.parts:
+                parts += [part] if isinstance(part, str) else media[part]
             for call in message.calls:
                 tool_names[call.id] = call.name
                 parts.append("\n" * any(parts) + as_text(call))

@@ -1,23 +1,21 @@
 """A request for a response, to a job."""
 
-from sightserve.engines.prompt import Modality
 from sightserve.server.generation.constraints import constraint_of, schema_in
-from sightserve.server.generation.jobs import Job, Planner, Question
-from sightserve.server.generation.messages import Conversation, MediaPart, Message
-from sightserve.server.generation.prompting import PromptWriter
+from sightserve.server.generation.jobs import Brief
+from sightserve.server.generation.messages import Conversation, MediaPart, Message, file_part
 from sightserve.server.generation.requests import blank_request
 from sightserve.server.responses import wire
 from sightserve.server.tools.toolbox import Call, Function, Selection, toolbox_of
 
 
-def translate(body: wire.ResponseRequest, writer: PromptWriter) -> Job | Question:
+def translate(body: wire.ResponseRequest) -> Brief:
     form = body.text.format
     constraint = constraint_of(body, ("text.format", "json", schema_in(form.type, form, "text.format")))
     wants_logprobs = body.top_logprobs or wire.LOGPROBS in body.include
     blank = blank_request(body, constraint, body.top_logprobs if wants_logprobs else None)
     functions: dict[str, Function] = {f"tools[{i}]": tool for i, tool in enumerate(body.tools)}
     toolbox = toolbox_of(functions, _selection(body), body.parallel_tool_calls)
-    return Planner(Conversation(_messages(body), toolbox), blank, writer).plan()
+    return Brief(Conversation(_messages(body), toolbox), blank)
 
 
 def _selection(body: wire.ResponseRequest) -> Selection:
@@ -59,4 +57,8 @@ def _part(part: wire.InputPart, param: str) -> str | MediaPart:
         case wire.InputRefusal():
             return part.refusal
         case wire.InputImage():
-            return MediaPart(Modality.IMAGE_URL, part.image_url, param, part.detail)
+            return file_part(param, part.detail, image_url=part.image_url, file_id=part.file_id)
+        case wire.InputFile():
+            return file_part(
+                param, part.detail, file_data=part.file_data, file_id=part.file_id, file_url=part.file_url
+            )

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from sightserve.engines.prompt import Detail
+from sightserve.server.chat.wire import FileSource
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, NamedSchema, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
-from sightserve.server.wire import NO_FILES, Exact, JsonObject, Wire, WithoutMedia, refused, string_as
+from sightserve.server.wire import Exact, JsonObject, Wire, WithoutMedia, refused, string_as
 
 LOGPROBS = "message.output_text.logprobs"
 
@@ -24,12 +25,17 @@ class InputRefusal(Wire):
 
 class InputImage(Wire):
     type: Literal["input_image"]
-    file_id: Annotated[None, refused(NO_FILES)] = None
-    image_url: str
+    image_url: str | None = None
+    file_id: str | None = None
     detail: Detail = "auto"
 
 
-InputPart = Annotated[InputText | InputRefusal | InputImage, Field(discriminator="type")]
+class InputFile(FileSource):
+    type: Literal["input_file"]
+    file_url: str | None = None
+
+
+InputPart = Annotated[InputText | InputRefusal | InputImage | InputFile, Field(discriminator="type")]
 InputParts = Annotated[
     list[InputPart], string_as(lambda text: [{"type": "input_text", "text": text}], str | list[InputPart])
 ]

@@ -1,0 +1,67 @@
+"""The server's handle on the drawing processes, which start when they are first needed."""
+
+import asyncio
+import hashlib
+import os
+import signal
+from asyncio.subprocess import Process
+from contextlib import suppress
+
+from sightserve.engines import pipes
+from sightserve.engines.errors import RequestError
+from sightserve.engines.recent import Recent
+from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, kind_of
+
+NUM_CORES = len(os.sched_getaffinity(0))
+MAX_PROCESSES = NUM_CORES + 2  # some to spare, for while others hang
+CACHE_BYTES = 64 << 20
+
+
+class Drawing:
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(MAX_PROCESSES)
+        self._idle: list[Process] = []
+        self._recent = Recent[Pages](CACHE_BYTES)
+
+    async def remembered(self, order: Order, cache_scope: str) -> Pages:
+        digest = await asyncio.to_thread(lambda: hashlib.sha256(order.data).digest())
+        key = cache_scope, order.task, order.detail, digest
+        pages = self._recent.get(key) or await self.carry_out(order)
+        self._recent.put(key, pages, sum(map(len, pages.files)) + 1000 * len(pages.sizes))
+        return pages
+
+    async def carry_out(self, order: Order) -> Pages:
+        async with self._turns:
+            self._idle = [process for process in self._idle if process.returncode is None]
+            process = self._idle.pop() if self._idle else await pipes.start_child(f"{__package__}.worker")
+            assert process.stdin and process.stdout
+            try:
+                process.stdin.write(pipes.pack(order))
+                outcome = await pipes.receive_async(process.stdout)
+            except asyncio.CancelledError:
+                await _stop(process)
+                raise
+            if outcome is None:
+                raise _blame(order, await process.wait())
+            self._idle.append(process)
+        if not isinstance(outcome, Pages):
+            raise outcome
+        return outcome
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await _stop(self._idle.pop())
+
+
+async def _stop(process: Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()
+    await process.communicate()
+
+
+def _blame(order: Order, status: int) -> RequestError:
+    if status == -signal.SIGALRM:
+        message = f"A page of the {kind_of(order.data)} takes more than {SECONDS_PER_PAGE} seconds to draw."
+    else:
+        message = f"The {kind_of(order.data)} is damaged, or needs too much memory to draw."
+    return RequestError(message, code="invalid_document")

@@ -1,0 +1,53 @@
+"""The pages of a PDF."""
+
+import math
+
+import pypdfium2
+from PIL import Image
+from pypdfium2 import raw
+
+from sightserve.engines.errors import RequestError
+from sightserve.engines.prompt import Detail, Size
+
+# Pixels on the long side. Scanning apps state any size for their paper, so a fixed DPI would not do.
+LONG_SIDE = 2048
+LONG_SIDE_IF_LOW = 1024
+SCREEN_SCALE = 96 / 72  # pixels to a point when a viewer shows a page at 100%
+
+
+class Pdf:
+    def __init__(self, data: bytes, detail: Detail) -> None:
+        self._detail = detail
+        try:
+            self._document = pypdfium2.PdfDocument(data)
+        except pypdfium2.PdfiumError as error:
+            if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+                message = "The PDF is locked. Save a copy without its password."
+                raise RequestError(message, code="document_locked") from error
+            raise
+        if self._document.get_formtype() == raw.FORMTYPE_XFA_FULL:  # its pages only say to get another viewer
+            message = "The PDF is a dynamic XFA form, which cannot be drawn. Print it to a plain PDF."
+            raise RequestError(message, code="invalid_document")
+        self._document.init_forms()  # or what was typed into them may be missing
+
+    def __len__(self) -> int:
+        return len(self._document)
+
+    def size(self, index: int) -> Size:
+        width, height = (math.ceil(side * self._scale(index)) for side in self._document.get_page_size(index))
+        return width, height
+
+    def picture(self, index: int) -> Image.Image:
+        page = self._document[index]
+        picture: Image.Image = page.render(self._scale(index), rev_byteorder=True).to_pil()
+        page.close()
+        return picture
+
+    def close(self) -> None:
+        self._document.close()
+
+    def _scale(self, index: int) -> float:
+        pixels = LONG_SIDE_IF_LOW if self._detail == "low" else LONG_SIDE
+        # A hair short, since sizes are rounded up.
+        scale: float = (pixels - 1e-3) / max(self._document.get_page_size(index))
+        return min(scale, SCREEN_SCALE) if self._detail == "original" else scale

@@ -1,0 +1,90 @@
+"""A drawing process. The kernel ends it if a page takes too long, even within native code."""
+
+import io
+import resource
+import signal
+import warnings
+from contextlib import closing
+from typing import Protocol
+
+from PIL import Image
+
+from sightserve.engines import pipes
+from sightserve.engines.errors import RequestError
+from sightserve.engines.pictures import open_picture
+from sightserve.engines.prompt import Size
+from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, kind_of
+from sightserve.server.documents.pdf import Pdf
+from sightserve.server.documents.tiff import Tiff
+
+MAX_PAGES = 1000
+MAX_DRAWN_BYTES = 512 << 20
+MAX_MEMORY_BYTES = 3 << 30
+PREVIEW_PAGES, PREVIEW_SIZE = 8, (1024, 1024)
+
+
+class Document(Protocol):
+    def __len__(self) -> int: ...
+
+    def size(self, index: int) -> Size: ...
+
+    def picture(self, index: int) -> Image.Image: ...
+
+
+def carry_out(order: Order) -> Pages:
+    if (kind := kind_of(order.data)) == "picture":
+        picture = open_picture(order.data, "The file")
+        return Pages([picture.size], [_as_file(picture, order)])
+    try:
+        opened = Pdf(order.data, order.detail) if kind == "PDF" else Tiff(order.data, MAX_PAGES)
+        with closing(opened):
+            if len(opened) > MAX_PAGES:
+                raise RequestError(f"The {kind} has more than {MAX_PAGES:,} pages.", code="too_many_pages")
+            return _pages(opened, order)
+    except RequestError:
+        raise
+    except Exception as error:  # each decoder has its own ways to fail
+        raise RequestError(f"The {kind} is damaged or cut short.", code="invalid_document") from error
+
+
+def _pages(document: Document, order: Order) -> Pages:
+    pages = Pages([document.size(index) for index in range(len(document))], [])
+    wanted = {"measure": 0, "draw": MAX_PAGES, "preview": PREVIEW_PAGES}[order.task]
+    for index in range(min(len(document), wanted)):
+        signal.alarm(SECONDS_PER_PAGE)
+        pages.files.append(_as_file(document.picture(index), order))
+        if sum(map(len, pages.files)) > MAX_DRAWN_BYTES:
+            message = f"The pages come to more than {MAX_DRAWN_BYTES >> 20} MB as pictures. Split the file."
+            raise RequestError(message, code="image_too_large")
+    return pages
+
+
+def _as_file(picture: Image.Image, order: Order) -> bytes:
+    file = io.BytesIO()
+    if order.task == "preview":
+        picture.thumbnail(PREVIEW_SIZE)
+        picture.save(file, "JPEG", quality=85)
+    else:
+        picture.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _serve() -> None:
+    inbound, outbound = pipes.become_child()
+    warnings.simplefilter("ignore")
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_MEMORY_BYTES)):
+        if not 0 <= resource.getrlimit(limit)[1] < most:
+            resource.setrlimit(limit, (most, most))
+    while order := pipes.receive(inbound):
+        signal.alarm(SECONDS_PER_PAGE)
+        try:
+            outcome: Pages | RequestError = carry_out(order)
+        except RequestError as error:
+            outcome = error
+        signal.alarm(0)
+        pipes.send(outbound, outcome)
+        del order, outcome  # an idle process should not hold a document
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,165 @@
+"""Stored files. The bytes are on the disk before the row that announces them."""
+
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple, cast
+
+from typing_extensions import TypedDict
+
+from sightserve.engines.errors import RequestError
+from sightserve.server.storage.database import Database, new_id, reporting_disk_faults
+from sightserve.server.storage.listing import Listing, listing_of
+
+_IS_LIVE = "(expires_at IS NULL OR expires_at > :now)"
+_IS_UNUSED = "id NOT IN (SELECT input_file_id FROM unfinished_batches)"
+
+
+class FileObject(TypedDict):
+    id: str
+    object: Literal["file"]
+    bytes: int
+    filename: str
+    purpose: str
+    status: Literal["processed"]
+    created_at: int
+    expires_at: int | None
+
+
+class Draft(NamedTuple):
+    id: str
+    file: BinaryIO
+
+    def make_durable(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        folder = os.open(Path(self.file.name).parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+class Files:
+    def __init__(self, database: Database, quota_bytes: int) -> None:
+        self._database, self._quota = database, quota_bytes
+
+    @contextmanager
+    def drafting(self) -> Iterator[Draft]:
+        """A new file, to be enrolled. It is removed if anything goes wrong."""
+        with reporting_disk_faults():
+            path = self.path(new_id("file-"))
+            try:
+                with path.open("xb") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX)  # tells it from the remains of a crash
+                    yield Draft(path.name, file)
+            except Exception:
+                path.unlink(missing_ok=True)
+                raise
+
+    def enrol(
+        self, db: sqlite3.Connection, draft: Draft, filename: str, purpose: str, seconds: int | None
+    ) -> FileObject:
+        now = int(time.time())
+        values = draft.id, draft.file.tell(), filename, purpose, now, seconds and now + seconds
+        db.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", values)
+        return _object(db.execute("SELECT * FROM files WHERE id = ?", [draft.id]).fetchone())
+
+    def add_upload(self, draft: Draft, filename: str, purpose: str, seconds: int | None) -> FileObject:
+        draft.make_durable()
+        with self._database.writing() as db:
+            self.check_room(draft.file.tell(), self._room(db))
+            return self.enrol(db, draft, filename, purpose, seconds)
+
+    def room(self) -> int:
+        with self._database.reading() as db:
+            return self._room(db)
+
+    def check_room(self, wanted: int, room: int) -> None:
+        if wanted > room:
+            raise RequestError(
+                f"Only {max(room, 0):,} bytes are left of the storage quota of {self._quota >> 20:,} MB. "
+                "Delete files, or raise --storage-mb.",
+                code="storage_quota_exceeded",
+            )
+
+    def get(self, file_id: str) -> FileObject:
+        with self._database.reading() as db:
+            return self.find(db, file_id)
+
+    def find(self, db: sqlite3.Connection, file_id: str) -> FileObject:
+        query = f"SELECT * FROM files WHERE id = :id AND {_IS_LIVE}"
+        if not (row := db.execute(query, {"id": file_id, "now": time.time()}).fetchone()):
+            raise _missing(file_id)
+        return _object(row)
+
+    def open(self, file_id: str) -> BinaryIO:
+        with reporting_disk_faults():
+            try:
+                return self.path(self.get(file_id)["id"]).open("rb")
+            except FileNotFoundError as error:  # its deletion is half done
+                raise _missing(file_id) from error
+
+    def path(self, file_id: str) -> Path:
+        """Only for an id that the server made or looked up."""
+        return self._database.folder("files") / file_id
+
+    def listing(
+        self, purpose: str | None, after: str | None, limit: int, order: Literal["asc", "desc"]
+    ) -> Listing[FileObject]:
+        beyond = ">" if order == "asc" else "<"
+        query = f"""
+            SELECT * FROM files WHERE {_IS_LIVE} AND (:purpose IS NULL OR purpose = :purpose)
+            AND (:after IS NULL OR id {beyond} :after) ORDER BY id {order} LIMIT :limit + 1"""
+        values = {"now": time.time(), "purpose": purpose, "after": after, "limit": limit}
+        with self._database.reading() as db:
+            return listing_of([_object(row) for row in db.execute(query, values).fetchall()], limit)
+
+    def delete(self, file_id: str) -> None:
+        """A batch's input disappears at once too, but its bytes stay until the batch has ended."""
+        with self._database.writing() as db:
+            self.find(db, file_id)
+            if not self._discard(db, "id = ?", file_id):
+                db.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
+
+    def discard_expired(self) -> None:
+        with self._database.writing() as db:
+            self._discard(db, "expires_at <= ?", time.time())
+
+    def discard_strays(self) -> None:
+        """Drafts whose server died. An empty one may be about to be locked."""
+        with self._database.reading() as db:
+            enrolled = {row["id"] for row in db.execute("SELECT id FROM files")}
+            for path in self._database.folder("files").glob("file-*"):
+                if path.name not in enrolled:
+                    with suppress(BlockingIOError, FileNotFoundError), path.open("rb") as file:
+                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                        is_enrolled_now = db.execute(
+                            "SELECT 1 FROM files WHERE id = ?", [path.name]
+                        ).fetchall()
+                        if file.read(1) and not is_enrolled_now:
+                            path.unlink()
+
+    def _discard(self, db: sqlite3.Connection, condition: str, value: object) -> bool:
+        """The bytes go first, since on a full disk the database needs their room to change."""
+        rows = db.execute(f"SELECT id FROM files WHERE {condition} AND {_IS_UNUSED}", [value]).fetchall()
+        for row in rows:
+            self.path(row["id"]).unlink(missing_ok=True)
+        db.executemany("DELETE FROM files WHERE id = ?", rows)
+        return bool(rows)
+
+    def _room(self, db: sqlite3.Connection) -> int:
+        query = f"SELECT total(bytes) FROM files WHERE {_IS_LIVE} OR NOT {_IS_UNUSED}"
+        return self._quota - int(db.execute(query, {"now": time.time()}).fetchone()[0])
+
+
+def _object(row: sqlite3.Row) -> FileObject:
+    return cast(FileObject, {**row, "object": "file", "status": "processed"})
+
+
+def _missing(file_id: str) -> RequestError:
+    return RequestError(f"The file '{file_id[:100]}' does not exist, or has expired.", code="file_not_found")

@@ -1,0 +1,69 @@
+"""`/v1/files`."""
+
+import os
+from collections.abc import Iterator
+from typing import Annotated, BinaryIO, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Request
+from starlette.responses import StreamingResponse
+from typing_extensions import TypedDict
+
+from sightserve.server.storage.files import FileObject, Files
+from sightserve.server.storage.listing import Listing
+from sightserve.server.storage.uploads import UploadFields, receive_upload
+
+MAX_LISTED = 10_000
+CHUNK_BYTES = 1 << 20
+
+
+class Deletion(TypedDict):
+    id: str
+    object: Literal["file"]
+    deleted: bool
+
+
+def router(files: Files) -> APIRouter:
+    routes = APIRouter(prefix="/v1/files")
+    form = UploadFields.model_json_schema()
+    form["properties"]["file"] = {"type": "string", "format": "binary"}
+
+    @routes.post("", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": form}}}})
+    async def create_file(http: Request) -> FileObject:
+        return await receive_upload(http, files)
+
+    @routes.get("")
+    def list_files(
+        purpose: str | None = None,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = MAX_LISTED,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Listing[FileObject]:
+        return files.listing(purpose or None, after or None, limit, order)
+
+    @routes.get("/{file_id}")
+    def get_file(file_id: str) -> FileObject:
+        return files.get(file_id)
+
+    @routes.get("/{file_id}/content", response_class=StreamingResponse)
+    def get_file_content(file_id: str) -> StreamingResponse:
+        name, file = files.get(file_id)["filename"], files.open(file_id)
+        headers = {  # never a page of ours, whatever was uploaded
+            "content-disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}",
+            "content-length": str(os.fstat(file.fileno()).st_size),
+            "x-content-type-options": "nosniff",
+        }
+        return StreamingResponse(_chunks(file), headers=headers, media_type="application/octet-stream")
+
+    @routes.delete("/{file_id}")
+    def delete_file(file_id: str) -> Deletion:
+        files.delete(file_id)
+        return {"id": file_id, "object": "file", "deleted": True}
+
+    return routes
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
