@@ -16,6 +16,9 @@ from typing_extensions import TypedDict
 from sightserve.engines.contract import Engine
 from sightserve.server import openapi
 from sightserve.server.access import KeyCheck, refuse_borrowed_names, refuse_other_sites
+from sightserve.server.batches import routes as batch_routes
+from sightserve.server.batches.keeper import Keeper
+from sightserve.server.batches.store import Batches
 from sightserve.server.chat.forms import JsonOrFormRoute
 from sightserve.server.chat.replies import ChatCompletion
 from sightserve.server.chat.wire import ChatRequest
@@ -57,10 +60,12 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     database, drawing = Database(settings.data_dir), Drawing()
     files = Files(database, settings.storage_mb << 20)
     service = Service(engine, settings.model_names(), MediaLoader(engine.info, files, drawing))
+    batches = Batches(database, files)
+    keeper = Keeper(batches, service, settings.max_sequences)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with aclosing(drawing):
+        async with aclosing(drawing), keeper.keeping():
             yield
 
     app = FastAPI(
@@ -75,6 +80,7 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     app.include_router(_model_routes(service))
     app.include_router(_generating_routes(service))
     app.include_router(file_routes.router(files), dependencies=guards)
+    app.include_router(batch_routes.router(batches, keeper, service.model), dependencies=guards)
     app.include_router(previews.router(drawing))
     return RequestIds(KeyCheck(app, settings.api_key) if settings.api_key else app)
 

@@ -24,7 +24,7 @@ def plain_answer(script, prompt, count, context_length, short_rope_limit):
     return tokens
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(200))
 def test_any_traffic_through_any_caches_gives_the_plain_answers(vocabulary, seed):
     rng = random.Random(seed)
     limits = Limits(
@@ -41,7 +41,8 @@ def test_any_traffic_through_any_caches_gives_the_plain_answers(vocabulary, seed
     for _ in range(14):
         items = rng.choices([100, 100, 100, 101, (1,), (2,), (1, 3), (4, 4)], k=rng.randint(1, 7))
         prompt, count, choices = prompt_of(*items), rng.randint(1, 24), rng.choice([1, 1, 3])
-        request_id = bench.add(prompt, **greedy(count, num_choices=choices, cache_scope=rng.choice("aab")))
+        fields = {"cache_scope": rng.choice("aab"), "is_background": seed % 2 and rng.random() < 0.5}
+        request_id = bench.add(prompt, **greedy(count, num_choices=choices, **fields))
         tokens = plain_answer(script, prompt, count, 64, runner.traits.short_rope_limit)
         expected[request_id] = choices, [vocabulary.bytes_of(token) for token in tokens]
         for _ in range(rng.choice([0, 0, 2, 15])):
@@ -148,3 +149,22 @@ def test_a_lower_priority_number_goes_first(vocabulary):
         bench.add(prompt_of(token), stopping=Stopping(1), priority=priority)
     bench.drain()
     assert [row.token_ids for (row,) in bench.runner.steps] == [[13], [11], [14], [12]]
+
+
+@pytest.mark.parametrize("limits", [Limits(2, 50, 400, 50), Limits(8, 50, 70, 50)], ids=["slots", "tokens"])
+def test_background_work_makes_way_and_sleeps(vocabulary, limits):
+    def steps_for_a_live_answer(num_background):
+        bench = Bench(vocabulary, ScriptedRunner(limits), TILE_BYTES)
+        lines = [prompt_of(*[n] * 20, (n,), (n + 10,)) for n in range(num_background)]
+        background = [bench.add(line, **greedy(5, is_background=True, priority=-9)) for line in lines]
+        bench.step()
+        bench.runner.steps.clear()
+        live = bench.add(prompt_of(*[9] * 20, (9,)), **greedy(5))
+        while not bench.answers[live, 0].finished:
+            bench.step()
+        steps = [[row.token_ids for row in rows] for rows in bench.runner.steps]
+        bench.drain()
+        assert all(bench.answers[request, 0].finished for request in background)
+        return steps
+
+    assert steps_for_a_live_answer(4) == steps_for_a_live_answer(0)

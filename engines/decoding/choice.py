@@ -20,7 +20,12 @@ class Choice:
     def __init__(self, request: Request, index: int, opening: Opening, writing: Writing) -> None:
         prompt, stopping, vocabulary = opening.prompt, request.stopping, writing.vocabulary
         self.sequence = Sequence(
-            request.id, list(prompt.tokens), prompt.spans, request.cache_scope, request.priority
+            request.id,
+            list(prompt.tokens),
+            prompt.spans,
+            request.cache_scope,
+            request.priority,
+            request.is_background,
         )
         self.finish_reason: FinishReason | None = None
         self._request = request

@@ -66,7 +66,7 @@ class Scheduler:
         self._admit()
         plan = Plan(self._slots.take_moves())
         budget = step_tokens = self._traits.limits.step_tokens
-        for sequence in sorted(self._slots.running, key=_turn):
+        for sequence in sorted(self._awake(), key=_turn):
             if budget <= 0:
                 break
             if sequence.is_in_prompt and plan.chunks and not plan.chunks[0].sequence.is_in_prompt:
@@ -116,15 +116,19 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """Send back to the queue those whose keys have gone stale, and the youngest while room is short."""
-        for sequence, slot in reversed([*self._slots.running.items()]):
-            if slot.long_rope != self._needs_long_rope(sequence) or self._slots.unclaimed < 0:
-                self._release(sequence)
-                self._waiting.insert(0, sequence)
+        for sequence in self._first_to_yield():
+            if (
+                self._slots.running[sequence].long_rope != self._needs_long_rope(sequence)
+                or self._slots.unclaimed < 0
+            ):
+                self._requeue(sequence)
         self._slots.evict()
 
     def _admit(self) -> None:
-        for sequence in sorted(self._waiting, key=lambda sequence: sequence.priority):
-            if not self._slots.has_room_for(sequence):
+        for sequence in sorted(
+            self._waiting, key=lambda sequence: (sequence.is_background, sequence.priority)
+        ):
+            if not self._make_room_for(sequence):
                 break  # letting smaller ones pass could starve it
             if self._can_soon_copy_prompt(sequence):
                 continue
@@ -132,6 +136,24 @@ class Scheduler:
             self._slots.claim(sequence, self._needs_long_rope(sequence))
             if sequence.num_cached is None:
                 sequence.num_cached = sequence.num_computed
+
+    def _make_room_for(self, sequence: Sequence) -> bool:
+        while not (has_room := self._slots.has_room_for(sequence)) and not sequence.is_background:
+            if not (other := self._first_to_yield()[0]).is_background:
+                break
+            self._requeue(other)
+        return has_room
+
+    def _first_to_yield(self) -> list[Sequence]:
+        return sorted(self._slots.running, key=lambda sequence: sequence.is_background)[::-1]
+
+    def _awake(self) -> list[Sequence]:
+        """Background work sleeps while there is any other, and lets go of the tiles that it held."""
+        live = [sequence for sequence in self._slots.running if not sequence.is_background]
+        for sequence in self._slots.running if live else []:
+            if sequence.is_background:
+                self._encoder_cache.unpin(sequence)
+        return live or list(self._slots.running)
 
     def _can_soon_copy_prompt(self, sequence: Sequence) -> bool:
         return self._traits.can_reuse_prefix and any(
@@ -158,6 +180,10 @@ class Scheduler:
                     plan.tiles[key] = tile
                     plan.encoding_for.append(sequence)
         return sequence.num_computed  # wait for the whole chunk: each short one would read all weights again
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._waiting.insert(0, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self._slots.release(sequence)

@@ -13,6 +13,7 @@ class Sequence:
     spans: list[Span] = field(default_factory=list)
     cache_scope: str = ""
     priority: int = 0
+    is_background: bool = False
     num_computed: int = 0
     num_cached: int | None = None  # tokens found in the prefix cache when it was first admitted
     prompt_length: int = field(init=False)

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, cast
 
@@ -72,12 +72,13 @@ class Files:
     def add_upload(self, draft: Draft, filename: str, purpose: str, seconds: int | None) -> FileObject:
         draft.make_durable()
         with self._database.writing() as db:
-            self.check_room(draft.file.tell(), self._room(db))
+            self.check_room(draft.file.tell(), self.room(db))
             return self.enrol(db, draft, filename, purpose, seconds)
 
-    def room(self) -> int:
-        with self._database.reading() as db:
-            return self._room(db)
+    def room(self, db: sqlite3.Connection | None = None) -> int:
+        query = f"SELECT total(bytes) FROM files WHERE {_IS_LIVE} OR NOT {_IS_UNUSED}"
+        with nullcontext(db) if db else self._database.reading() as db:
+            return self._quota - int(db.execute(query, {"now": time.time()}).fetchone()[0])
 
     def check_room(self, wanted: int, room: int) -> None:
         if wanted > room:
@@ -151,10 +152,6 @@ class Files:
             self.path(row["id"]).unlink(missing_ok=True)
         db.executemany("DELETE FROM files WHERE id = ?", rows)
         return bool(rows)
-
-    def _room(self, db: sqlite3.Connection) -> int:
-        query = f"SELECT total(bytes) FROM files WHERE {_IS_LIVE} OR NOT {_IS_UNUSED}"
-        return self._quota - int(db.execute(query, {"now": time.time()}).fetchone()[0])
 
 
 def _object(row: sqlite3.Row) -> FileObject:

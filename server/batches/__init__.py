@@ -1,0 +1,1 @@
+"""Files of requests, answered whenever the engine is free, and once only whatever befalls the server."""

@@ -1,0 +1,100 @@
+"""Batches, and how far each has come."""
+
+import json
+import sqlite3
+import time
+from typing import NamedTuple, cast
+
+from sightserve.engines.errors import RequestError
+from sightserve.server.batches.wire import Batch, BatchRequest, Status
+from sightserve.server.storage.database import Database, new_id
+from sightserve.server.storage.files import Files
+from sightserve.server.storage.listing import Listing, listing_of
+
+
+class Due(NamedTuple):
+    id: str
+    must_stop: bool  # nothing more is to be answered, so any server may end it
+
+
+class Batches:
+    def __init__(self, database: Database, files: Files) -> None:
+        self.database, self.files = database, files
+
+    def create(self, request: BatchRequest, model: str) -> Batch:
+        batch_id, now, expiry = new_id("batch_"), int(time.time()), request.output_expires_after
+        values = request.model_dump(include={"endpoint", "input_file_id", "completion_window"}) | {
+            "id": batch_id,
+            "model": model,
+            "metadata": json.dumps(request.metadata),
+            "output_seconds": expiry and expiry.seconds,
+            "status": "validating",
+            "created_at": now,
+            "expires_at": now + request.window_seconds,
+        }
+        with self.database.writing() as db:
+            if self.files.find(db, request.input_file_id)["purpose"] != "batch":
+                raise RequestError(
+                    "The input file must be uploaded with the purpose 'batch'.", "input_file_id"
+                )
+            self.files.check_room(1, self.files.room(db))  # its results will be kept whatever their size
+            db.execute(f"INSERT INTO batches ({', '.join(values)}) VALUES (:{', :'.join(values)})", values)
+            return _object(find(db, batch_id))
+
+    def get(self, batch_id: str) -> Batch:
+        with self.database.reading() as db:
+            return _object(find(db, batch_id))
+
+    def listing(self, after: str | None, limit: int) -> Listing[Batch]:
+        query = "SELECT * FROM batches WHERE :after IS NULL OR id < :after ORDER BY id DESC LIMIT :limit + 1"
+        with self.database.reading() as db:
+            return listing_of(list(map(_object, db.execute(query, {"after": after, "limit": limit}))), limit)
+
+    def cancel(self, batch_id: str) -> Batch:
+        with self.database.writing() as db:
+            advance(db, batch_id, "cancelling", "validating", "in_progress")
+            batch = _object(find(db, batch_id))
+        if batch["status"] not in ("cancelling", "cancelled"):
+            raise RequestError(f"It is too late to cancel this batch: its status is '{batch['status']}'.")
+        return batch
+
+    def due(self, model_names: list[str], limit: int) -> list[Due]:
+        """Another model would give other answers, so its batches wait for it."""
+        query = """
+            SELECT id, status IN ('cancelling', 'finalizing') OR expires_at <= ? AS must_stop
+            FROM unfinished_batches WHERE must_stop OR model IN (SELECT value FROM json_each(?))
+            ORDER BY must_stop DESC, id LIMIT ?"""
+        with self.database.reading() as db:
+            return [Due(*row) for row in db.execute(query, [time.time(), json.dumps(model_names), limit])]
+
+
+def find(db: sqlite3.Connection, batch_id: str) -> sqlite3.Row:
+    row: sqlite3.Row | None = db.execute("SELECT * FROM batches WHERE id = ?", [batch_id]).fetchone()
+    if not row:
+        raise RequestError(f"The batch '{batch_id[:100]}' does not exist.", code="batch_not_found")
+    return row
+
+
+def advance(db: sqlite3.Connection, batch_id: str, status: Status, *only_from: Status) -> None:
+    if find(db, batch_id)["status"] in only_from:
+        query = f"UPDATE batches SET status = ?, {status}_at = ? WHERE id = ?"
+        db.execute(query, [status, int(time.time()), batch_id])
+
+
+def _object(row: sqlite3.Row) -> Batch:
+    batch = {name: row[name] for name in Batch.__annotations__ if name in row.keys()}  # noqa: SIM118
+    errors = json.loads(row["errors"])
+    batch |= {
+        "object": "batch",
+        "metadata": json.loads(row["metadata"]),
+        "errors": {"object": "list", "data": errors} if errors else None,
+        "request_counts": {name: row[name] for name in ("total", "completed", "failed")},
+        "usage": {
+            "input_tokens": row["input_tokens"],
+            "input_tokens_details": {"cached_tokens": row["cached_tokens"]},
+            "output_tokens": row["output_tokens"],
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": row["input_tokens"] + row["output_tokens"],
+        },
+    }
+    return cast(Batch, batch)
