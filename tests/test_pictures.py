@@ -105,6 +105,17 @@ def test_untidy_exif_still_turns_the_picture():
     assert open_picture(file_bytes(noise(40, 20), "JPEG", exif=exif), "it").size == (20, 40)
 
 
+def test_inks_are_read_by_their_profile(puppet):
+    """In this profile, only the black ink shows."""
+    ramp, corners = bytes(range(256)), bytes([255, 128, 128, 0, 128, 128] * 8)  # Lab at the corners of CMYK
+    matrix = struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat)
+    table = b"mft1" + bytes(4) + bytes([4, 3, 2, 0]) + matrix + 4 * ramp + corners + 3 * ramp
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    data = file_bytes(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG", icc_profile=profile)
+    assert min(seen(puppet, image(data)).getpixel((0, 0))) > 250
+
+
 def test_a_fax_gets_square_pixels(puppet):
     data = file_bytes(BLACK_AND_WHITE, "TIFF", compression="group3", dpi=(204, 98))
     assert seen(puppet, image(data)).size == (40, 42)
@@ -156,7 +167,7 @@ def test_lossy_files_give_the_same_answer(server):
     ]
     question = text("Give the store, date and total of this receipt as JSON.")
     answers = {
-        content(server.ask([image(data, "low"), question], {"guided_json": schema}, max_tokens=60))
+        content(server.ask([image(data, "original"), question], {"guided_json": schema}, max_tokens=60))
         for data in files
     }
     (answer,) = answers

@@ -44,7 +44,8 @@ def carry_out(order: Order) -> Pages:
     except RequestError:
         raise
     except Exception as error:  # each decoder has its own ways to fail
-        raise RequestError(f"The {kind} is damaged or cut short.", code="invalid_document") from error
+        message = f"The {kind} is damaged or cut short, or of a kind that cannot be read."
+        raise RequestError(message, code="invalid_document") from error
 
 
 def _pages(document: Document, order: Order) -> Pages:
