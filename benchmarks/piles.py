@@ -1,6 +1,6 @@
 """Time documents and piles of them. Prints lines of JSON. Needs Sightserve's `dev` extra.
 
-    python benchmarks/piles.py http://127.0.0.1:8000/v1 formats|pile|lines|sharing|memory [--count N] [--seed 1]
+    python benchmarks/piles.py http://127.0.0.1:8000/v1 MEASURE [--count N] [--seed 1]
 
 formats  A receipt to JSON from each kind of file.
 pile     Receipts to JSON by eight clients, by a batch, and by `sightserve extract`.

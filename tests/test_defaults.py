@@ -62,6 +62,11 @@ def test_an_int8_answer_does_not_depend_on_who_else_is_served(serve, engine):
         assert list(pool.map(ask, questions)) == [ask(question) for question in questions]
 
 
+def test_the_example_of_a_batch_runs(server):
+    code = example("docs/batches.md", "python", "batches", server.url)
+    assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) == receipt_file(7)[1]
+
+
 def test_the_benchmark_runs_every_workload(serve):
     with serve() as server:
         command = [ROOT / "benchmarks/speed.py", f"{server.url}/v1", "--count", "1", "--detail", "low"]

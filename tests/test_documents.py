@@ -215,7 +215,10 @@ def test_a_hang_or_a_crash_fails_its_own_request_alone(puppet):
 
     with ThreadPoolExecutor() as pool:
         crashing = pool.submit(refusal, puppet, endless)
-        wait_until(busy)[0].send_signal(signal.SIGSEGV)
+        for _ in ("first try", "second try"):
+            (process,) = wait_until(busy)
+            process.send_signal(signal.SIGSEGV)
+            wait_until(lambda process=process: not process.is_running())
         assert "damaged" in crashing.result().message
         hanging = pool.submit(refusal, puppet, endless)
         wait_until(busy)

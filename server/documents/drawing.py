@@ -32,20 +32,27 @@ class Drawing:
 
     async def carry_out(self, order: Order) -> Pages:
         async with self._turns:
-            self._idle = [process for process in self._idle if process.returncode is None]
-            process = self._idle.pop() if self._idle else await pipes.start_child(f"{__package__}.worker")
-            assert process.stdin and process.stdout
-            try:
-                process.stdin.write(pipes.pack(order))
-                outcome = await pipes.receive_async(process.stdout)
-            except asyncio.CancelledError:
-                await _stop(process)
-                raise
-            if outcome is None:
-                raise _blame(order, await process.wait())
-            self._idle.append(process)
-        if not isinstance(outcome, Pages):
-            raise outcome
+            outcome = await self._attempt(order, self._idle.pop() if self._idle else None)
+            if isinstance(outcome, int) and outcome != -signal.SIGALRM:
+                outcome = await self._attempt(order, None)  # something else may have ended the process
+        if isinstance(outcome, Pages):
+            return outcome
+        raise _blame(order, outcome) if isinstance(outcome, int) else outcome
+
+    async def _attempt(self, order: Order, process: Process | None) -> Pages | RequestError | int:
+        """A number is the status with which the process ended."""
+        if not process or process.returncode is not None:
+            process = await pipes.start_child(f"{__package__}.worker")
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(pipes.pack(order))
+            outcome: Pages | RequestError | None = await pipes.receive_async(process.stdout)
+        except asyncio.CancelledError:
+            await _stop(process)
+            raise
+        if outcome is None:
+            return await process.wait()
+        self._idle.append(process)
         return outcome
 
     async def aclose(self) -> None:
