@@ -275,6 +275,7 @@ FIELD_K = {"type": "object", "properties": {"k": {"const": 1}}}
             "[]",
         ),
         ({"properties": {}, "nullable": True}, {"is_object": True}, "{}", "null"),
+        ({"type": "string", "oneOf": [{"const": "a", "nullable": True}, {"const": "b"}]}, {}, '"a"', "null"),
         ({"properties": {"k": {"maxLength": 1.0}}}, {}, '{"k": "a"}', "1"),
         ({"format": "time"}, {}, '"23:59:59Z"', '"12:00:60Z"'),
         ({"type": "array", "uniqueItems": False}, {}, "[1, 1]", "1"),

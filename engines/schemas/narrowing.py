@@ -50,10 +50,12 @@ def _refuse_what_is_no_schema(root: Keywords) -> None:
 
 
 def _untangle_union(schema: FlatSchema, keywords: Keywords) -> None:
-    for option in held(keywords, "oneOf", list):
-        if isinstance(option, dict) and option.pop("nullable", None) is True:  # or two would overlap in null
-            keywords["nullable"] = True
-    if union := tagged_branches(schema, keywords):
+    options = held(keywords, "oneOf", list)
+    nullable = [option.pop("nullable", None) is True for option in options if isinstance(option, dict)]
+    union = tagged_branches(schema, keywords)
+    if any(nullable):  # as a branch of its own, or two would overlap in null
+        keywords["oneOf"] = [*options, {"type": "null"}]
+    if union:
         tag, branches = union
         for branch in branches:
             if tag not in branch.setdefault("required", []):  # a tag with a default is not listed

@@ -63,8 +63,8 @@ class MediaLoader:
         if totals[-1] >= room:
             raise RequestError(
                 f"The {kind_of(order.data)} has too many pages: its {len(sizes)} take {totals[-1]} tokens, "
-                f"and the context of {self._info.context_length} has room for {bisect_left(totals, room)} at most. "
-                "Split it, or ask for less 'detail'.",
+                f"and the context of {self._info.context_length} has room for {bisect_left(totals, room)} "
+                "at most. Split it, or ask for less 'detail'.",
                 code="too_many_pages",
             )
         return totals[-1]
