@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from sightserve.engines.contract import Engine
-from sightserve.server import openapi
+from sightserve.server import openapi, playground
 from sightserve.server.access import KeyCheck, refuse_borrowed_names, refuse_other_sites
 from sightserve.server.batches import routes as batch_routes
 from sightserve.server.batches.keeper import Keeper
@@ -77,6 +77,7 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     )
     handle_errors(app)
     guards = [Depends(refuse_other_sites)] + ([] if settings.api_key else [Depends(refuse_borrowed_names)])
+    app.include_router(playground.router)
     app.include_router(_model_routes(service))
     app.include_router(_generating_routes(service))
     app.include_router(file_routes.router(files), dependencies=guards)

@@ -1,0 +1,73 @@
+// A picture or PDF in a message: its bytes for the server, and its pages for the eye.
+
+import { callForJson } from "./api.js";
+import { byId, element } from "./dom.js";
+
+const BROWSER_FORMATS = /^image\/(jpeg|png|webp|gif|bmp|avif)$/;
+
+export class Attachment {
+  previews = [];
+  pages = 1;
+
+  constructor(file) {
+    this.name = file.name;
+    this.loaded = this.#load(file);
+  }
+
+  async #load(file) {
+    this.isPdf = (await file.slice(0, 5).text()) === "%PDF-";
+    this.dataUrl = await asDataUrl(this.isPdf ? new Blob([file], { type: "application/pdf" }) : file);
+    if (BROWSER_FORMATS.test(file.type) && (await canShow(this.dataUrl))) this.previews = [this.dataUrl];
+    else Object.assign(this, await callForJson("playground/preview", { method: "POST", body: file }));
+  }
+
+  asPart(detail) {
+    return this.isPdf
+      ? { type: "file", file: { filename: this.name, detail, file_data: this.dataUrl } }
+      : { type: "image_url", image_url: { detail, url: this.dataUrl } };
+  }
+
+  thumbnail() {
+    const caption = element("figcaption", {}, element("span", { title: this.name }, this.name));
+    const figure = element("figure.thumbnail", { ariaBusy: "true" }, caption);
+    const show = () => {
+      figure.ariaBusy = "false";
+      figure.prepend(this.#page(0));
+      if (this.pages > 1) caption.append(element("small", {}, `${this.pages} pages`));
+    };
+    this.loaded.then(show, () => {}); // the composer reports the failure
+    return figure;
+  }
+
+  allPages() {
+    const unseen = this.pages - this.previews.length;
+    const pages = this.previews.map((_, index) => this.#page(index));
+    return unseen ? [...pages, element("small", {}, `${this.name} has ${this.pages} pages in all.`)] : pages;
+  }
+
+  #page(index) {
+    const alt = this.pages > 1 ? `${this.name}, page ${index + 1}` : this.name;
+    const picture = { src: this.previews[index], alt };
+    const onclick = () => enlarge(picture);
+    return element("button.page", { title: "Enlarge", onclick }, element("img", { ...picture, draggable: false }));
+  }
+}
+
+function enlarge(picture) {
+  const viewer = byId("viewer");
+  Object.assign(viewer.querySelector("img"), picture);
+  viewer.onclick = () => viewer.close();
+  viewer.showModal();
+}
+
+function asDataUrl(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
+  });
+}
+
+const canShow = (src) =>
+  new Promise((resolve) => element("img", { src, onload: () => resolve(true), onerror: () => resolve(false) }));

@@ -1,0 +1,14 @@
+export const byId = (id) => document.getElementById(id);
+
+/** Children that are strings become text nodes, so nothing is ever read as markup. Falsy ones are left out. */
+export function element(tagAndClasses, properties, ...children) {
+  const [tag, ...classes] = tagAndClasses.split(".");
+  const node = Object.assign(document.createElement(tag), properties);
+  node.classList.add(...classes);
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+export function showProblem(message) {
+  byId("problem").textContent = message;
+}

@@ -1,0 +1,48 @@
+// The side panel.
+
+import { byId } from "./dom.js";
+import { read } from "./json.js";
+import { recall, remember } from "./memory.js";
+
+const form = byId("settings");
+const inputs = form.elements;
+const stateOf = (input) => (input.type === "checkbox" ? "checked" : "value");
+
+/** Null if a setting is wrong, which the user is then shown. */
+export function current() {
+  if (!form.checkValidity()) {
+    if (!form.offsetParent) byId("panel").showPopover();
+    form.reportValidity();
+    return null;
+  }
+  return {
+    schema: inputs.hasSchema.checked ? read(inputs.schema.value) : undefined,
+    system: inputs.system.value,
+    temperature: inputs.temperature.valueAsNumber,
+    maxTokens: inputs.maxTokens.valueAsNumber || undefined,
+    detail: inputs.detail.value,
+  };
+}
+
+export function set(values) {
+  for (const input of inputs) {
+    if (input.name in values) input[stateOf(input)] = values[input.name];
+  }
+  const problem = inputs.hasSchema.checked ? problemWithSchema(inputs.schema.value) : "";
+  inputs.schema.setCustomValidity(problem);
+  byId("schema-problem").textContent = problem;
+  byId("schema-badge").hidden = !inputs.hasSchema.checked;
+  remember("settings", Object.fromEntries([...inputs].map((input) => [input.name, input[stateOf(input)]])));
+}
+
+function problemWithSchema(text) {
+  if (!text.trim()) return "Write a JSON schema, or turn this off.";
+  try {
+    return JSON.parse(text)?.constructor === Object ? "" : "A schema is a JSON object.";
+  } catch (error) {
+    return `This is not JSON. ${error.message}`;
+  }
+}
+
+form.oninput = ({ target }) => set(target === inputs.schema ? { hasSchema: Boolean(target.value.trim()) } : {});
+set(recall("settings") ?? {});
