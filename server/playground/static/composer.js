@@ -62,13 +62,13 @@ function remove(figure) {
 }
 
 function join(first, second) {
-  const caret = first.value.length;
+  const afterCaret = second.value.length - (second === document.activeElement ? second.selectionEnd : 0);
   const needsBreak = /\S$/.test(first.value) && /^\S/.test(second.value);
   first.value += (needsBreak ? "\n" : "") + second.value;
   second.remove();
   refresh();
   first.focus();
-  first.setSelectionRange(caret, caret);
+  first.selectionStart = first.selectionEnd = first.value.length - afterCaret;
 }
 
 function thumbnail(attachment) {

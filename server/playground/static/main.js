@@ -20,20 +20,18 @@ const offerFocus = () => hasKeyboard && composer.focus(); // on a phone, it woul
 const report = (error) => showProblem(error.message);
 
 /** Nothing if there is no message, or if a setting is wrong. */
-function nextRequest(message) {
+async function nextRequest(message) {
   if (!message?.length) return composer.focus();
-  const chosen = settings.current();
+  if (!model) await findModel();
+  const chosen = model && settings.current();
   return chosen && requestFor(model, turns, message, chosen);
 }
 
-async function sendDraft() {
-  const message = await composer.message();
-  send(message, composer.clear);
-}
+const sendDraft = async () => send(await composer.message(), composer.clear);
 
 async function send(message, onSent) {
-  const request = !running && nextRequest(message);
-  if (!request) return;
+  const request = await nextRequest(message);
+  if (!request || running) return;
   const { signal } = setRunning(new AbortController());
   const turn = new Turn(message, request, latestFiles(message), takeBack);
   turns.push(turn);
@@ -89,9 +87,11 @@ async function readSample() {
   send([receipt, SAMPLE_PROMPT], offerFocus);
 }
 
-async function showModel() {
-  const [card] = (await callForJson("v1/models")).data;
-  byId("model").textContent = model = card.id;
+async function findModel() {
+  const card = await callForJson("v1/models").then(({ data }) => data[0], report);
+  if (!card) return;
+  model = card.id;
+  Object.assign(byId("model"), { textContent: model.split("/").at(-1), title: model });
   document.body.classList.toggle("text-only", !card.architecture.input_modalities.includes("image"));
 }
 
@@ -126,4 +126,4 @@ addEventListener("keydown", (event) => {
 
 followAnswers();
 offerFocus();
-showModel().catch(report);
+findModel();

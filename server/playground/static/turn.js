@@ -41,7 +41,7 @@ export class Turn {
     const speed = new Speed(performance.now());
     try {
       for await (const { chunk, time } of streamChat(this.#request, signal)) {
-        speed.record(time, chunk.usage.completion_tokens);
+        speed.record(time, chunk.usage);
         this.#showFigures(speed.figures());
         for (const choice of chunk.choices) this.#take(choice);
       }
@@ -54,13 +54,11 @@ export class Turn {
 
   #reading(sources) {
     const pages = sources.flatMap((source) => source.allPages());
-    const json = element("details", {}, element("summary", {}, "JSON"), this.#text);
-    return element(
-      "div.reading",
-      {},
-      pages.length && element("div.pages", {}, ...pages),
-      element("div.result", {}, element("h2", {}, "Fields", element("span", {}, "Confidence")), this.#fields, json),
-    );
+    const heading = element("h2", {}, "Fields ", element("span", {}, "Confidence"));
+    const hasRoom = innerWidth > innerHeight;
+    const json = element("details", { open: hasRoom }, element("summary", {}, "JSON"), this.#text);
+    const result = element("div.result", {}, heading, this.#fields, json);
+    return element("div.reading", {}, pages.length && element("div.pages", {}, ...pages), result);
   }
 
   #take({ delta, finish_reason, field_confidence }) {
