@@ -21,7 +21,8 @@ export const callForJson = async (path, options) => (await call(path, options)).
 /** Yields each chunk of the answer, with the time at which its bytes arrived. */
 export async function* streamChat(request, signal) {
   const headers = { "content-type": "application/json" };
-  const response = await call("v1/chat/completions", { method: "POST", headers, body: write(request), signal });
+  const body = write(request);
+  const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unfinished = ""; ; ) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));

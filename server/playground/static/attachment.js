@@ -47,9 +47,9 @@ export class Attachment {
 
   #page(index) {
     const alt = this.pages > 1 ? `${this.name}, page ${index + 1}` : this.name;
-    const picture = { src: this.previews[index], alt };
+    const picture = { src: this.previews[index], alt, draggable: false };
     const onclick = () => enlarge(picture);
-    return element("button.page", { title: "Enlarge", onclick }, element("img", { ...picture, draggable: false }));
+    return element("button.page", { title: "Enlarge", onclick }, element("img", picture));
   }
 }
 
@@ -69,5 +69,8 @@ function asDataUrl(blob) {
   });
 }
 
-const canShow = (src) =>
-  new Promise((resolve) => element("img", { src, onload: () => resolve(true), onerror: () => resolve(false) }));
+function canShow(src) {
+  return new Promise((resolve) => {
+    element("img", { src, onload: () => resolve(true), onerror: () => resolve(false) });
+  });
+}

@@ -1,4 +1,4 @@
-// The message being written. Text boxes and files alternate, with a box at each end, so that text can go anywhere.
+// The message being written. Text boxes and files alternate, with a box at each end.
 
 import { Attachment } from "./attachment.js";
 import { byId, element, showProblem } from "./dom.js";
@@ -41,7 +41,8 @@ export function prepend(message) {
 }
 
 /** Splits the text at the caret, and puts the files in the gap. */
-function insert(files, box = currentBox()) {
+function insert(files, box) {
+  box ??= currentBox();
   showProblem("");
   for (const file of files) {
     const rest = textBox(box.value.slice(box.selectionEnd));
@@ -77,8 +78,8 @@ function thumbnail(attachment) {
   figure.append(element("button.remove", { ariaLabel: `Remove ${attachment.name}`, onclick }, "×"));
   attachments.set(figure, attachment);
   attachment.loaded.catch((error) => {
-    remove(figure);
     showProblem(`${attachment.name}: ${error.message}`);
+    remove(figure);
   });
   return figure;
 }
@@ -94,6 +95,9 @@ function textBox(value) {
 }
 
 function refresh() {
+  // Measuring collapses each box for a moment, which must not scroll anything.
+  const { scrollTop, offsetHeight } = draft;
+  draft.style.minHeight = `${offsetHeight}px`;
   for (const box of draft.querySelectorAll("textarea")) {
     const next = attachments.get(box.nextSibling);
     box.ariaLabel = next ? `Text before ${next.name}` : "Message";
@@ -101,6 +105,8 @@ function refresh() {
     box.style.height = "";
     if (box.value) box.style.height = `${box.scrollHeight}px`;
   }
+  draft.style.minHeight = "";
+  draft.scrollTop = scrollTop;
 }
 
 byId("attach").onclick = () => byId("picker").click();
@@ -122,7 +128,7 @@ for (const type of ["dragover", "dragleave", "drop"]) {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     document.body.classList.toggle("dropping", type === "dragover");
-    if (type === "drop") insert(event.dataTransfer.files, event.target.closest("#draft textarea") ?? undefined);
+    if (type === "drop") insert(event.dataTransfer.files, event.target.closest("#draft textarea"));
   });
 }
 

@@ -1,6 +1,6 @@
 export const byId = (id) => document.getElementById(id);
 
-/** Children that are strings become text nodes, so nothing is ever read as markup. Falsy ones are left out. */
+/** Strings become text nodes, so nothing is ever read as markup. Falsy children are left out. */
 export function element(tagAndClasses, properties, ...children) {
   const [tag, ...classes] = tagAndClasses.split(".");
   const node = Object.assign(document.createElement(tag), properties);

@@ -1,4 +1,4 @@
-// JSON.parse would round numbers, move keys such as "2" to the front, and refuse an answer that is still coming.
+// JSON.parse would round numbers, move keys such as "2" to the front, and refuse an unfinished answer.
 
 /** A number, true, false or null, as it was spelled. */
 export class Bare {

@@ -44,5 +44,5 @@ function problemWithSchema(text) {
   }
 }
 
-form.oninput = ({ target }) => set(target === inputs.schema ? { hasSchema: Boolean(target.value.trim()) } : {});
+form.oninput = ({ target }) => set(target === inputs.schema ? { hasSchema: /\S/.test(target.value) } : {});
 set(recall("settings") ?? {});

@@ -16,7 +16,8 @@ END
 `;
 
 export function asPython({ field_confidence, ...standard }) {
-  const keywordArguments = Object.entries({ ...standard, extra_body: field_confidence && { field_confidence } })
+  const extra_body = field_confidence && { field_confidence };
+  const keywordArguments = Object.entries({ ...standard, extra_body })
     .filter(([, value]) => value !== undefined)
     .map(([name, value]) => `    ${name}=${write(value, PYTHON_KEYWORDS, "    ")},\n`);
   return `\

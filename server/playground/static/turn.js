@@ -21,19 +21,17 @@ export class Turn {
   constructor(message, request, sources, onEdit) {
     this.message = message;
     this.#request = request;
-    const parts = message.map((part) => (isText(part) ? element("p", { dir: "auto" }, part) : part.thumbnail()));
+    const shown = (part) => (isText(part) ? element("p", { dir: "auto" }, part) : part.thumbnail());
     this.node = element(
       "article.turn",
       { ariaBusy: "true" },
-      element("div.message", { role: "group", ariaLabel: "You" }, ...parts),
+      element("div.message", { role: "group", ariaLabel: "You" }, ...message.map(shown)),
       request.response_format ? this.#reading(sources) : this.#text,
       this.#footer,
     );
-    this.#footer.append(
-      element("button.quiet.edit", { onclick: onEdit, title: "Take this message back, to send it again" }, "Edit"),
-      copyButton("Copy answer", () => this.answer),
-      ...codeButtons(() => request),
-    );
+    const edit = element("button.quiet.edit", { onclick: onEdit, title: "Take this message back" }, "Edit");
+    const copyAnswer = copyButton("Copy answer", () => this.answer);
+    this.#footer.append(element("div.actions", {}, edit, copyAnswer, ...codeButtons(() => request)));
   }
 
   /** Throws if the server fails, or if the `signal` comes before any text. */
