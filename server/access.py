@@ -40,6 +40,8 @@ class KeyCheck:
 
 async def refuse_other_sites(request: Request) -> None:
     """A browser sends a form from any page, without the preflight that guards JSON."""
+    if request.headers.get("sec-fetch-site") == "same-origin":  # holds even where a proxy rewrites `Host`
+        return
     origin = request.headers.get("origin")
     if origin is not None and origin.partition("://")[2] != request.headers.get("host"):
         raise HTTPException(403, "This request is not accepted from pages of other sites.")

@@ -71,3 +71,5 @@ def test_a_broken_form_is_a_400(puppet):
 def test_only_our_own_pages_may_send_a_form(puppet):
     for origin, status in ((str(puppet.http.base_url), 200), ("https://example.org", 403), ("http://[", 403)):
         assert post(puppet, ("prompt", "Hi"), headers={"origin": origin}).status_code == status
+    through_proxy = {"origin": "https://example.org", "sec-fetch-site": "same-origin"}
+    assert post(puppet, ("prompt", "Hi"), headers=through_proxy).status_code == 200
