@@ -4,31 +4,57 @@ import argparse
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.model_files import locate
 from sightserve.engines.pipes import configure_logging
-from sightserve.engines.preparation.choosing import export
-from sightserve.server.serving import serve
-from sightserve.server.settings import ENVIRONMENT_PREFIX, Settings, gather_settings, presets
+from sightserve.server.settings import (
+    ENVIRONMENT_PREFIX,
+    ExtractSettings,
+    Settings,
+    fields_of,
+    gather_settings,
+    presets,
+)
+
+PLACEHOLDERS = {"schema": "SCHEMA.json", "output": "FILE"}
 
 
 def main() -> None:
     arguments = vars(_parser().parse_args())
-    command, out_dir = arguments.pop("command"), arguments.pop("out_dir", None)
+    run = {"serve": _serve, "export": _export, "extract": _extract}[arguments.pop("command")]
     configure_logging()
     try:
-        settings = gather_settings(arguments)
-        if command == "serve":
-            serve(settings)
-        else:
-            export(locate(settings.model, settings.data_dir), out_dir, settings.engine_options())
-            print(f"Serve it with: sightserve serve {out_dir}")
+        run(arguments)
     except StartupError as error:
         sys.exit(f"sightserve: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+# Each command imports its own parts, so that none waits for another's libraries.
+def _serve(arguments: dict[str, Any]) -> None:
+    from sightserve.server.serving import serve
+
+    serve(gather_settings(arguments))
+
+
+def _export(arguments: dict[str, Any]) -> None:
+    from sightserve.engines.model_files import locate
+    from sightserve.engines.preparation.choosing import export
+
+    out_dir = arguments.pop("out_dir")
+    settings = gather_settings(arguments)
+    export(locate(settings.model, settings.data_dir), out_dir, settings.engine_options())
+    print(f"Serve it with: sightserve serve {out_dir}")
+
+
+def _extract(arguments: dict[str, Any]) -> None:
+    from sightserve.server.extract.command import extract
+
+    sys.exit(extract(arguments.pop("files"), arguments))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,21 +70,32 @@ def _parser() -> argparse.ArgumentParser:
     serving.add_argument(
         "model", metavar="MODEL", nargs="?", help=f"{model_help} (default: {Settings().model})"
     )
-    _add_options(serving, [name for name in Settings.model_fields if name != "model"])
+    _add_options(serving, Settings, fields_of(Settings).keys() - {"model"})
 
     exporting = commands.add_parser("export", help="write a model as an ONNX pipeline", epilog=epilog)
     exporting.add_argument("model", metavar="MODEL", help=model_help)
     exporting.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
-    _add_options(exporting, ["precision"])
+    _add_options(exporting, Settings, {"precision"})
+
+    statuses = "Exit status: 0 all good, 1 some documents failed, 2 could not run, 130 interrupted."
+    extracting = commands.add_parser(
+        "extract", help="turn pictures and PDFs into a table", epilog=f"{epilog} {statuses}"
+    )
+    extracting.add_argument("files", metavar="FILES", nargs="+", help="pictures, PDFs and folders of them")
+    _add_options(extracting, ExtractSettings, fields_of(ExtractSettings).keys() - {"host", "port"})
     return parser
 
 
-def _add_options(parser: argparse.ArgumentParser, names: list[str]) -> None:
-    for name in names:
-        field = Settings.model_fields[name]
+def _add_options(parser: argparse.ArgumentParser, kind: type[BaseModel], names: set[str]) -> None:
+    for name, field in fields_of(kind).items():
+        if name not in names:
+            continue
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else None
         default = "" if field.default in (None, "auto") else f" (default: {field.default})"
         parser.add_argument(
-            f"--{name.replace('_', '-')}", choices=choices, help=f"{field.description}{default}"
+            f"--{name.replace('_', '-')}",
+            choices=choices,
+            metavar=PLACEHOLDERS.get(name),
+            help=f"{field.description}{default}",
         )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")

@@ -4,20 +4,41 @@ import os
 import tomllib
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
+from pydantic.fields import FieldInfo
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.options import EngineOptions
+from sightserve.engines.prompt import Detail
 
 ENVIRONMENT_PREFIX = "SIGHTSERVE_"
 
+# Path's own method raises for a name such as ~draft.csv.
+HomePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+Kind = TypeVar("Kind", bound=BaseModel)
 
-class Settings(EngineOptions):
+
+class Access(BaseModel):
+    """What the server and its client agree on."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="the port to listen on")
     api_key: str | None = Field(None, description="the key that every request must carry")
+
+
+class Settings(Access, EngineOptions):
     storage_mb: PositiveInt = Field(10_240, description="bound on uploaded files and batch results")
 
     def engine_options(self) -> EngineOptions:
@@ -29,24 +50,63 @@ class Settings(EngineOptions):
         return [self.model, *presets_of_it, Path(self.model).absolute().name]
 
 
+class ExtractSettings(Access):
+    schema_file: HomePath | None = Field(None, alias="schema", description="a JSON schema for each answer")
+    url: str | None = Field(None, description="the server (default: http://127.0.0.1:8000)")
+    output: HomePath | None = Field(
+        None, description="a .csv or .jsonl file to write or go on with; by default JSONL is printed"
+    )
+    prompt: str = Field(
+        "Extract the information in this document as JSON.", description="what to ask of each document"
+    )
+    detail: Detail = Field("auto", description="how closely to look; original and low are faster")
+    max_tokens: PositiveInt | None = Field(
+        None, description="most tokens in an answer; by default what the context allows"
+    )
+    concurrency: int = Field(4, ge=1, le=256, description="documents sent at once")
+    wait: NonNegativeInt = Field(900, description="seconds to wait for a server that is busy or has gone")
+
+    def server_url(self) -> str:
+        """By default, where `serve` listens under the same settings."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return self.url or f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+
+def fields_of(kind: type[BaseModel]) -> dict[str, FieldInfo]:
+    """By the names that users know."""
+    return {field.alias or name: field for name, field in kind.model_fields.items()}
+
+
 def presets() -> dict[str, dict[str, Any]]:
     files = [file for file in resources.files("sightserve.configs").iterdir() if file.name.endswith(".toml")]
     return {file.name.removesuffix(".toml"): tomllib.loads(file.read_text("utf-8")) for file in files}
 
 
 def gather_settings(arguments: dict[str, Any]) -> Settings:
-    """Earlier sources win: arguments, the environment, the config file, the preset."""
-    environment = {
-        name: os.environ.get(ENVIRONMENT_PREFIX + name.upper()) for name in [*Settings.model_fields, "config"]
-    }
+    """A preset gives what no other source does."""
+    chosen = _chosen(Settings, arguments)
+    preset = presets().get(str(chosen.get("model", Settings().model)))
+    return _validated(Settings, preset | chosen | {"model": preset["model"]} if preset else chosen)
+
+
+def gather_extract_settings(arguments: dict[str, Any]) -> ExtractSettings:
+    return _validated(ExtractSettings, _chosen(ExtractSettings, arguments))
+
+
+def _chosen(kind: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Earlier sources win: arguments, the environment, the config file, which all commands may share."""
+    names = fields_of(kind).keys()
+    environment = {name: os.environ.get(ENVIRONMENT_PREFIX + name.upper()) for name in [*names, "config"]}
     chosen = {name: value for source in (environment, arguments) for name, value in source.items() if value}
     if config := chosen.pop("config", None):
         chosen = _read_config(Path(config)) | chosen
-    preset = presets().get(str(chosen.get("model", Settings().model)))
-    if preset:
-        chosen = preset | chosen | {"model": preset["model"]}
+    for_others = (fields_of(Settings) | fields_of(ExtractSettings)).keys() - names
+    return {name: value for name, value in chosen.items() if name not in for_others}
+
+
+def _validated(kind: type[Kind], chosen: dict[str, Any]) -> Kind:
     try:
-        return Settings.model_validate(chosen)
+        return kind.model_validate(chosen)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = "there is no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]

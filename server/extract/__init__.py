@@ -1,0 +1,1 @@
+"""`sightserve extract`: a pile of documents to a table, through a server. `command` is the way in."""
