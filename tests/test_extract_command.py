@@ -17,6 +17,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from puppet import Puppet
 from pydantic import BaseModel
 from serving import COMMAND, sightserve, wait_until
 
@@ -158,6 +159,15 @@ def test_the_real_routes_cut_an_answer_off_and_refuse_a_schema(extract, puppet):
     use_schema(closed(tags={"type": "array", "uniqueItems": True}))
     assert_stops(extract(*arguments, "--output", "out.csv"), "uniqueItems")
     assert not Path("out.csv").exists()
+
+
+def test_a_server_with_a_key_wants_it(extract, smolvlm, vocabulary):
+    with Puppet(smolvlm, vocabulary, api_key="sesame") as puppet:
+        arguments = [EXAMPLES / "receipt.jpg", "--url", puppet.http.base_url, "--detail", "low"]
+        assert_stops(extract(*arguments), "needs an --api-key")
+        assert_stops(extract(*arguments, "--api-key", "barley"), "needs another --api-key")
+        puppet.says("for the trial request", '{"note": 1.50}')
+        assert '"data": {"note": 1.50}' in extract(*arguments, "--api-key", "sesame").stdout
 
 
 def test_the_command_starts_without_the_servers_libraries():
