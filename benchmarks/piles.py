@@ -15,6 +15,7 @@ import argparse
 import base64
 import io
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -121,7 +122,7 @@ class Run:
     def __init__(self, arguments):
         self.url, self.count, self.is_plain = arguments.url, arguments.count, arguments.plain
         self.client, self.sdk = Client(self.url), openai.OpenAI(base_url=self.url, api_key="unused")
-        self._next_seed = 1_000_000 * arguments.seed
+        self._next_seed = random.Random(f"{arguments.measure} {arguments.seed}").getrandbits(24)
         self.client.ask("Hello", max_tokens=8)
 
     def seeds(self, count):

@@ -1,5 +1,6 @@
 """The main job, on each engine's tuned path."""
 
+import csv
 import json
 import re
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import trust
 from client import Client
 from receipts import receipt_file
+from serving import sightserve
 from workloads import WORKLOADS
 
 from sightserve.engines import processor
@@ -60,6 +62,14 @@ def test_an_int8_answer_does_not_depend_on_who_else_is_served(serve, engine):
             return server.ask(question, max_tokens=24, logprobs=True).choices[0]
 
         assert list(pool.map(ask, questions)) == [ask(question) for question in questions]
+
+
+def test_the_example_of_a_table_runs(server, tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    _, *arguments = example("README.md", "sh", "./run extract", server.url).split()
+    assert sightserve(*arguments, "--url", server.url, cwd=tmp_path).returncode == 0
+    (row,) = csv.DictReader((tmp_path / "receipts.csv").read_text("utf-8-sig").splitlines())
+    assert row.items() >= {key: str(value) for key, value in receipt_file(7)[1].items()}.items()
 
 
 def test_the_example_of_a_batch_runs(server):

@@ -77,6 +77,11 @@ def test_every_page_arrives_in_order_by_every_way(puppet, data):
     assert [colours(pages_in(request)) for request in puppet.requests] == [COLOURS] * 8
 
 
+def test_a_long_document_is_packed_without_loss(puppet):
+    few, many = (pages(puppet, file(saved(drawn(*[lines("Hello")] * n)), detail="low")) for n in (1, 28))
+    assert (few[0].format, many[-1].format) == ("BMP", "PNG") and few[0].tobytes() == many[-1].tobytes()
+
+
 def test_pages_keep_their_place_among_other_parts(puppet):
     white = Image.new("RGB", (9, 9), "white")
     seen = pages(

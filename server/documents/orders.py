@@ -18,7 +18,7 @@ class Order(NamedTuple):
 
 class Pages(NamedTuple):
     sizes: list[Size]
-    files: list[bytes]  # none to measure, a PNG of each page to draw, small JPEGs of the first to preview
+    files: list[bytes]  # none to measure, each page whole to draw, small JPEGs of the first few to preview
 
 
 def kind_of(data: bytes) -> Kind:

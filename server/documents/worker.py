@@ -5,6 +5,7 @@ import resource
 import signal
 import warnings
 from contextlib import closing
+from functools import partial
 from typing import Protocol
 
 from PIL import Image
@@ -19,6 +20,7 @@ from sightserve.server.documents.tiff import Tiff
 
 MAX_PAGES = 1000
 MAX_DRAWN_BYTES = 512 << 20
+MAX_UNPACKED_PIXELS = 20_000_000  # packing a page takes longer than drawing it, so only long files pay for it
 MAX_MEMORY_BYTES = 3 << 30
 PREVIEW_PAGES, PREVIEW_SIZE = 8, (1024, 1024)
 
@@ -34,7 +36,7 @@ class Document(Protocol):
 def carry_out(order: Order) -> Pages:
     if (kind := kind_of(order.data)) == "picture":
         picture = open_picture(order.data, "The file")
-        return Pages([picture.size], [_as_file(picture, order)])
+        return Pages([picture.size], [_preview(picture)])
     try:
         opened = Pdf(order.data, order.detail) if kind == "PDF" else Tiff(order.data, MAX_PAGES)
         with closing(opened):
@@ -51,22 +53,28 @@ def carry_out(order: Order) -> Pages:
 def _pages(document: Document, order: Order) -> Pages:
     pages = Pages([document.size(index) for index in range(len(document))], [])
     wanted = {"measure": 0, "draw": MAX_PAGES, "preview": PREVIEW_PAGES}[order.task]
+    is_small = sum(width * height for width, height in pages.sizes) <= MAX_UNPACKED_PIXELS
+    as_file = (
+        _preview
+        if order.task == "preview"
+        else partial(_saved, kind="BMP" if is_small else "PNG", compress_level=1)
+    )
     for index in range(min(len(document), wanted)):
         signal.alarm(SECONDS_PER_PAGE)
-        pages.files.append(_as_file(document.picture(index), order))
+        pages.files.append(as_file(document.picture(index)))
         if sum(map(len, pages.files)) > MAX_DRAWN_BYTES:
             message = f"The pages come to more than {MAX_DRAWN_BYTES >> 20} MB as pictures. Split the file."
             raise RequestError(message, code="image_too_large")
     return pages
 
 
-def _as_file(picture: Image.Image, order: Order) -> bytes:
-    file = io.BytesIO()
-    if order.task == "preview":
-        picture.thumbnail(PREVIEW_SIZE)
-        picture.save(file, "JPEG", quality=85)
-    else:
-        picture.save(file, "PNG", compress_level=1)
+def _preview(picture: Image.Image) -> bytes:
+    picture.thumbnail(PREVIEW_SIZE)
+    return _saved(picture, "JPEG", quality=85)
+
+
+def _saved(picture: Image.Image, kind: str, **options: int) -> bytes:
+    picture.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 
