@@ -109,8 +109,12 @@ def _validated(kind: type[Kind], chosen: dict[str, Any]) -> Kind:
         return kind.model_validate(chosen)
     except ValidationError as error:
         problem = error.errors()[0]
-        reason = "there is no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
-        raise StartupError(f"Bad setting {problem['loc'][0]} = {problem['input']!r}: {reason}.") from error
+        name, is_unknown = problem["loc"][0], problem["type"] == "extra_forbidden"
+        reason = "there is no such setting" if is_unknown else problem["msg"]
+        value = (
+            "" if is_unknown or name == "api_key" else f" = {problem['input']!r}"
+        )  # a key stays out of logs
+        raise StartupError(f"Bad setting {name}{value}: {reason}.") from error
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -150,6 +150,14 @@ def test_the_sample_receipt_is_read_by_the_real_model(server):
     assert 0 < float(receipt["confidence"]) < 1 and not receipt["error"]
 
 
+def test_a_plain_schema_gets_no_keys_of_the_models_own(extract, puppet):
+    use_schema({"type": "object", "properties": {"note": {"enum": [1, 2]}}})
+    puppet.says("for the trial request", '{"note": 1, "other": 2}')
+    extract(EXAMPLES / "receipt.jpg", "--url", puppet.url, "--detail", "low", "--output", "out.csv")
+    (row,) = rows("out.csv")
+    assert row["note"] == "1" and "extra" not in row
+
+
 def test_the_real_routes_cut_an_answer_off_and_refuse_a_schema(extract, puppet):
     arguments = [EXAMPLES / "receipt.jpg", "--url", puppet.http.base_url, "--detail", "low"]
     puppet.says("for the trial request", '{"note": "longer than the limit"}')
@@ -189,8 +197,8 @@ def test_one_config_file_serves_both_commands(extract, mock, monkeypatch):
     assert (request["key"], request["max_tokens"], request["temperature"]) == ("Bearer k", 9, 0)
     assert request["messages"][0]["content"][1]["text"] == "Lies dies."
     assert gather_settings({"config": "both.toml"}).port == mock.server_port
-    Path("both.toml").write_text(config + "promt = 1")
-    assert_stops(extract("scans", "--config", "both.toml"), "no such setting")
+    Path("both.toml").write_text(config + "apikey = 'secret'")
+    assert_stops(extract("scans", "--config", "both.toml"), "Bad setting apikey: there is no such setting")
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/"])
@@ -346,6 +354,37 @@ def test_a_spreadsheets_changes_are_kept(extract, mock):
     assert good_row in (saved := Path("out.csv").read_bytes()) and saved.startswith(b"\xef\xbb\xbf")
 
 
+@pytest.mark.parametrize("ending", ["", "\n,=SUM(B2:B3),,,"])
+def test_corrections_in_an_editor_are_kept(extract, mock, ending):
+    scans("a.jpg", "b.jpg")
+    mock.decide = {"a.jpg": 400}.get
+    extract("scans", "--output", "out.csv")
+    text = Path("out.csv").read_text().rstrip().replace("schema_id", "schema_id,checked")
+    Path("out.csv").write_text(
+        text := text.replace("a.jpg,", "a.jpg,typed").replace("fine", "fixed") + ending
+    )
+    assert "2 already done" in extract("scans", "--output", "out.csv").stderr
+    assert Path("out.csv").read_text() == text
+
+
+@BOTH_FORMATS
+def test_the_error_row_of_a_file_that_has_gone_goes_too(extract, output):
+    scans("a.jpg")
+    for _ in range(2):
+        assert extract("scans", "scnas", "--output", output).returncode == 1
+        assert outcomes(output) == [("a.jpg", True), ("scnas", False)]
+    assert extract("scans", "--output", output).returncode == 0 and outcomes(output) == [("a.jpg", True)]
+
+
+def test_a_table_outlives_its_documents_but_is_not_doubled_by_a_move(extract):
+    scans("a.jpg")
+    extract("scans", "--output", "out.csv")
+    Path("elsewhere").mkdir()
+    assert_stops(extract("scans", "--output", shutil.copy("out.csv", "elsewhere")), "moved")
+    Path("scans/a.jpg").rename("scans/b.jpg")
+    assert extract("scans", "--output", "out.csv").returncode == 0 and len(rows("out.csv")) == 2
+
+
 def spoil(old, new):
     Path("out.csv").write_bytes(Path("out.csv").read_bytes().replace(old, new, 1))
 
@@ -358,6 +397,12 @@ def spoil(old, new):
         ("out.csv", lambda: save_as(encoding="utf-16"), "UTF-8"),
         ("out.csv", lambda: save_as(lambda cells: [cells[0], *cells[2:]]), "no column 'note'"),
         ("out.csv", lambda: spoil(b"scans/a", b'"scans/a'), "never closed"),
+        ("out.csv", lambda: spoil("é.jpg,".encode(), 'é.jpg,"'.encode()), "never closed"),
+        (
+            "out.jsonl",
+            lambda: Path("out.jsonl").write_text(Path("out.jsonl").read_text()[:-2] + ",}"),
+            "line 2",
+        ),
         ("out.csv", lambda: spoil(b"scans/a", b"scans/b.jpg,torn,,,\r\nscans/a"), "row 2"),
         ("out.csv", lambda: Path("out.csv").write_text("path,size"), "not a header"),
         ("out.csv", lambda: use_schema(closed(note={"type": "string"})), "another schema"),
@@ -447,7 +492,11 @@ class Sale(BaseModel):
     ("schema", "answer", "cells"),
     [
         (
-            Sale.model_json_schema(),
+            json.loads(
+                json.dumps(Sale.model_json_schema()).replace(
+                    '"required"', '"additionalProperties": true, "required"'
+                )
+            ),
             '{"path": "p", "error": false, "shop": {"name": "Zoë", "parent": {"name": "b"}, "vat": 1.0}, '
             '"lines": [1.50, -2e3], "confidence": -0.10, "x": [], "x": null}',
             {
@@ -471,7 +520,7 @@ def test_every_value_finds_a_column(extract, schema, answer, cells):
     extract("scans", "--output", "out.csv")
     (row,) = rows("out.csv")
     assert row.pop("schema_id") and Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
-    assert [*row.items()] == [*{"path": "scans/a.jpg", **cells, "confidence": "0.25", "error": ""}.items()]
+    assert [*row.items()] == [*{"path": "scans/a.jpg", **cells, "confidence": "0.2500", "error": ""}.items()]
     assert f'"data": {answer},' in extract("scans").stdout.replace("x+", "x")
 
 
@@ -484,7 +533,21 @@ def test_an_answer_that_fits_no_columns_is_an_error(extract, answer):
 
 def test_no_cell_is_a_formula_wherever_the_line_is_split(extract):
     use_schema(closed(**{"=name": {}}))
-    texts = ["=1+1", "+1", "-1", "@A1", "\t1", "\r1", " =1", "a;=1", 'a;"=1', "a\n=1", "a\t=1", "a-b; c"]
+    texts = [
+        "=1+1",
+        "+1",
+        "-1",
+        "@A1",
+        "\t1",
+        "\r1",
+        " =1",
+        "a;=1",
+        'a;"=1',
+        "a\n=1",
+        "a\t=1",
+        "\0=1",
+        "a-b; c",
+    ]
     for number, text in enumerate(texts):
         scans(f"={number:02}.jpg", answer=json.dumps({"=name": text}))
     for _ in range(2):
@@ -495,7 +558,7 @@ def test_no_cell_is_a_formula_wherever_the_line_is_split(extract):
     for separator in ",;\t":
         with Path("scans/out.csv").open(encoding="utf-8-sig", newline="") as file:
             cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
-        assert not [cell for cell in cells if cell.lstrip(' "').startswith(tuple("=+-@"))]
+        assert not [cell for cell in cells if cell.lstrip(' "\0').startswith(tuple("=+-@"))]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])

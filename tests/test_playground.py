@@ -223,10 +223,23 @@ def test_pages_that_a_browser_cannot_show_stand_beside_the_fields(user, puppet):
 
 def test_a_file_that_is_no_picture_is_named_and_dropped(user):
     user.box.fill("Keep this.")
-    user.pick({"broken.png": b"not a picture"})
-    expect(user.problem).to_contain_text(re.compile(r"broken\.png: \w"))
+    user.pick({"broken.png": b"not a picture", "cut.pdf": b"%PDF-1.4"})
+    for name in ("broken.png", "cut.pdf"):
+        expect(user.problem).to_contain_text(re.compile(rf"{name}: \w"))
     assert user.draft() == ["Keep this."]
-    assert user.take_refusals() == [400]
+    assert user.take_refusals() == [400, 400]
+
+
+def test_a_dropped_schema_is_used_and_outlasts_the_sample(user, puppet):
+    box = user.page.get_by_label("JSON schema", exact=True)
+    user.drop(box, {"mine.json": b'\xef\xbb\xbf{"type": "object"}\r\n'})
+    expect(box).to_have_value('{"type": "object"}\n')
+    with user.page.expect_event("dialog") as question:
+        user.page.get_by_role("button", name="Read a sample receipt").click()
+    question.value.dismiss()
+    puppet.says('{"item": "tea", "item": "milk"}')
+    user.ask("Read.")
+    expect(user.page.locator(".field .value")).to_have_text(["tea", "milk"])
 
 
 def test_an_answer_streams_and_can_be_stopped(user, puppet, pause_at):

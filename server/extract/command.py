@@ -39,10 +39,14 @@ def _run(paths: list[str], settings: ExtractSettings) -> int:
         raise RunError(f"There is no file or folder {paths[0]}.")
     pile = Pile(paths, filter(None, [settings.schema_file, settings.output]))
     if pile.skipped:
-        tell(f"Files skipped as neither pictures nor PDFs: {len(pile.skipped)}. Name one to send it anyway.")
+        names = ", ".join(Path(path).name for path in sorted(pile.skipped)[:5])
+        tell(
+            f"Files skipped as neither pictures nor PDFs: {len(pile.skipped)}. "
+            f"Name one to send it anyway: {names}"
+        )
     if not pile.documents:
         raise RunError("There are no pictures or PDFs to read.")
-    with open_table(settings.output, schema, pile.folders) as table:
+    with open_table(settings.output, schema, pile) as table:
         waiting = {path: document for path, document in pile.documents.items() if path not in table.done}
         num_done = len(pile.documents) - len(waiting)
         # The bar is shown only on a terminal.

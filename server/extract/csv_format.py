@@ -39,7 +39,9 @@ class CsvFormat:
     def text_of(self, row: Row, notes: Notes) -> str:
         values: dict[str, Any] = {"path": row.path, "error": row.error, "schema_id": self._schema.id}
         if not row.error:
-            values |= {"confidence": row.confidence, **self._spread(row.data)}
+            # Where a point separates thousands, three decimals would be read as a whole number.
+            confidence = None if row.confidence is None else f"{row.confidence:.4f}"
+            values |= {"confidence": confidence, **self._spread(row.data)}
         cells = notes | {self._positions[name]: _cell(value) for name, value in values.items()}
         return _line(cells.get(position, "") for position in range(max(self._width, max(cells) + 1)))
 
@@ -49,7 +51,7 @@ class CsvFormat:
             has_ended = cells is not None and text.endswith(("\n", "\r"))
             if number == 1 and not has_ended and self.header.startswith(text):
                 return
-            if cells is None and (number == 1 or self._schema.id in text.partition("\n")[2]):
+            if cells is None and (number == 1 or self._schema.id in text):
                 raise ValueError(f"row {number} has a quote that is never closed")
             if number == 1:
                 self._follow([restored(cell) for cell in cells or []])
@@ -57,8 +59,10 @@ class CsvFormat:
                 continue
             notes = dict(enumerate(cells or []))
             own = {name: notes.pop(position, "") for name, position in self._positions.items()}
-            if has_ended or (own["schema_id"] == self._schema.id and len(cells or []) >= self._width):
-                yield Stored(text, restored(own["path"]), own["schema_id"], bool(own["error"]), notes)
+            has_all_columns = len(cells or []) > max(self._positions.values())
+            if has_ended or (has_all_columns and (own["schema_id"] == self._schema.id or not own["path"])):
+                has_failed = bool(own["error"]) and not any(own[name] for name in self._names.values())
+                yield Stored(text, restored(own["path"]), own["schema_id"], has_failed, notes)
 
     def _follow(self, header: list[str]) -> None:
         if not {"path", "schema_id"} <= set(header):

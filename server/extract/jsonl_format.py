@@ -25,13 +25,15 @@ class JsonlFormat:
             try:
                 record = exact_json.loads(line)
             except (ValueError, RecursionError):
-                if not line.endswith(("\n", "\r")) and OPENING.startswith(line[: len(OPENING)]):
+                has_ended = line.endswith(("\n", "\r")) or (self._schema_id in line and line.endswith("}"))
+                if not has_ended and OPENING.startswith(line[: len(OPENING)]):
                     return
                 record = None
             match record:
                 case {"path": str(path), "schema_id": str(schema_id)}:
                     notes = {key: value for key, value in record.items() if key not in KEYS}
-                    yield Stored(line, path, schema_id, bool(record.get("error")), notes)
+                    has_failed = bool(record.get("error")) and record.get("data") is None
+                    yield Stored(line, path, schema_id, has_failed, notes)
                 case _ if line.isspace():
                     yield Stored(line)
                 case _:

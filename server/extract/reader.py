@@ -75,6 +75,8 @@ class Reader:
         request = {
             "messages": [{"role": "user", "content": parts}],
             "response_format": {"type": "json_schema", "json_schema": named_schema},
+            # Or a small model puts the values under keys of its own, and leaves the columns empty.
+            "structured_outputs": {"disable_additional_properties": True},
             "field_confidence": True,
             "temperature": 0,
             "max_tokens": max_tokens,

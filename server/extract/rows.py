@@ -19,7 +19,7 @@ class Stored(NamedTuple):
     text: str
     path: str = ""
     schema_id: str = ""
-    has_failed: bool = False
+    has_failed: bool = False  # and no one has typed its values in since
     notes: Notes = {}
 
 

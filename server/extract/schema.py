@@ -7,6 +7,7 @@ from typing import Any
 
 from sightserve.engines.schemas.flat import HOLD_ALTERNATIVES, FlatSchema, Keywords, held
 from sightserve.engines.schemas.keywords import types_of
+from sightserve.engines.schemas.objects import close_objects
 from sightserve.server.extract.problems import RunError
 
 Place = tuple[str, ...]  # keys, from the root down
@@ -19,6 +20,7 @@ class Schema:
         try:
             self.definition = json.loads(path.read_bytes())
             self._flat = FlatSchema(json.dumps(self.definition))
+            close_objects(self._flat)  # as the server is asked to
             self._lay_out(self._flat.root, (), set())
         except OSError as error:
             raise RunError(f"Cannot read the schema {path}: {error.strerror}.") from error

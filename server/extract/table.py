@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 from codecs import BOM_UTF8
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from sightserve.server.extract.csv_format import CsvFormat
 from sightserve.server.extract.jsonl_format import JsonlFormat
-from sightserve.server.extract.pile import real_path_of
+from sightserve.server.extract.pile import Pile, real_path_of
 from sightserve.server.extract.problems import RunError, tell
 from sightserve.server.extract.rows import Format, Notes, Row, Stored
 from sightserve.server.extract.schema import Schema
@@ -49,14 +49,16 @@ class TableFile:
         self._is_untidy = False
         self._lead = form.bom + form.header  # what has to come before the next row
         self._take_stock()
-        self._as_left = self._state()
+        self._untried = set(self._failed)
+        self._as_left = _state(os.fstat(descriptor))
 
     def add(self, real_path: str, row: Row) -> None:
         text = self._format.text_of(row, self._failed.get(real_path, {}))
         with _writing(self._path):
-            if self._state() != self._as_left:
+            if self._has_changed():
                 raise RunError(f"Another program has changed {self._path}. Run again to go on from there.")
             self._is_untidy |= real_path in self._failed
+            self._untried.discard(real_path)
             size = self._path.stat().st_size
             try:
                 _write(self._descriptor, self._lead + text)
@@ -64,16 +66,24 @@ class TableFile:
             except OSError:
                 os.ftruncate(self._descriptor, size)
                 raise
-            self._lead, self._as_left = "", self._state()
+            self._lead, self._as_left = "", _state(os.fstat(self._descriptor))
+
+    def check_place(self, waiting: Iterable[str]) -> None:
+        """Paths are relative to the table, so one that was moved alone would get each row a second time."""
+        if self.done and not any(map(os.path.lexists, self.done)):
+            endings = {path.removeprefix(str(self.folder)) for path in self.done}
+            parts = (Path(path).parts for path in waiting)
+            if endings <= {"/" + "/".join(steps[at:]) for steps in parts for at in range(len(steps))}:
+                raise RunError(f"{self._path} has been moved away from its documents. Move it back.")
 
     def tidy(self, listed_folders: Container[str]) -> None:
-        """Drops each error row that a later row, a good row or the contents of a folder have replaced."""
-        is_needed = self._is_untidy or any(path in listed_folders for path in self._failed)
-        if not is_needed or self._state() != self._as_left:
+        """Drops each error row that other rows have replaced, or whose file has gone."""
+        obsolete = {path for path in self._untried if path in listed_folders or self._has_gone(path)}
+        if not (self._is_untidy or obsolete) or self._has_changed():
             return
         failures = {path: number for number, (path, row) in enumerate(self._rows()) if row.has_failed}
         good = {path for path, row in self._rows() if path in failures and not row.has_failed}
-        kept = {failures[path] for path in failures if path not in good and path not in listed_folders}
+        kept = {failures[path] for path in failures if path not in good and path not in obsolete}
         draft = self._path.with_name(f".{self._path.name}.draft")
         try:
             with draft.open("w", encoding="utf-8", newline="") as file:
@@ -86,6 +96,10 @@ class TableFile:
             draft.replace(self._path)
         finally:
             draft.unlink(missing_ok=True)
+
+    def _has_gone(self, path: str) -> bool:
+        """From a folder that is still there, and with no note of the user's in its row."""
+        return not (os.path.lexists(path) or any(self._failed[path].values())) and Path(path).parent.exists()
 
     def _take_stock(self) -> None:
         has_bom = os.pread(self._descriptor, len(BOM_UTF8), 0) == BOM_UTF8
@@ -101,7 +115,8 @@ class TableFile:
         size += len(BOM_UTF8) if has_bom and size else 0
         self._is_untidy &= size > 0
         if size < self._path.stat().st_size:
-            tell(f"The last row of {self._path} was unfinished, and is dropped.")
+            tail = self._path.read_bytes()[size:].decode(errors="replace")
+            tell(f"The last row of {self._path} was unfinished, and is dropped: {tail}")
             os.ftruncate(self._descriptor, size)
 
     def _rows(self) -> Iterator[tuple[str, Stored]]:
@@ -116,25 +131,26 @@ class TableFile:
                     elif row.schema_id == self._schema_id:
                         yield real_path_of(row.path, self.folder), row
                     elif self._schema_id.startswith(row.schema_id):
-                        raise ValueError(f"row {number} has a path but no whole schema_id; delete that row")
+                        raise ValueError(f"row {number} has a path but no whole schema_id; clear its path")
                     else:
                         raise ValueError(f"row {number} was made with another schema")
             except ValueError as error:
                 reason = "it is no longer in UTF-8" if isinstance(error, UnicodeError) else error
                 raise RunError(f"Will not add to {self._path}, because {reason}.") from error
 
-    def _state(self) -> tuple[int, ...] | None:
-        if not self._path.exists():
-            return None
-        status = self._path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
+    def _has_changed(self) -> bool:
+        return not self._path.exists() or _state(self._path.stat()) != self._as_left
+
+
+def _state(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 Table = PrintedTable | TableFile
 
 
 @contextmanager
-def open_table(output: Path | None, schema: Schema, listed_folders: Container[str]) -> Iterator[Table]:
+def open_table(output: Path | None, schema: Schema, pile: Pile) -> Iterator[Table]:
     if output is None:
         yield PrintedTable(schema)
         return
@@ -143,10 +159,11 @@ def open_table(output: Path | None, schema: Schema, listed_folders: Container[st
     path = Path(os.path.realpath(output))
     with _writing(path), _locked(path) as descriptor:
         table = TableFile(path, descriptor, schema, FORMATS[output.suffix.lower()](schema))
+        table.check_place(pile.documents)
         try:
             yield table
         finally:
-            table.tidy(listed_folders)
+            table.tidy(pile.folders)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 // The message being written. Text boxes and files alternate, with a box at each end.
 
 import { Attachment } from "./attachment.js";
-import { byId, element, showProblem } from "./dom.js";
+import { addProblem, byId, element, showProblem } from "./dom.js";
 
 const draft = byId("draft");
 const attachments = new WeakMap(); // by thumbnail
@@ -78,7 +78,7 @@ function thumbnail(attachment) {
   figure.append(element("button.remove", { ariaLabel: `Remove ${attachment.name}`, onclick }, "×"));
   attachments.set(figure, attachment);
   attachment.loaded.catch((error) => {
-    showProblem(`${attachment.name}: ${error.message}`);
+    addProblem(`${attachment.name}: ${error.message}`);
     remove(figure);
   });
   return figure;
@@ -126,8 +126,9 @@ addEventListener("paste", (event) => {
 for (const type of ["dragover", "dragleave", "drop"]) {
   addEventListener(type, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
     document.body.classList.toggle("dropping", type === "dragover");
+    if (event.defaultPrevented) return; // a schema has taken it
+    event.preventDefault();
     if (type === "drop") insert(event.dataTransfer.files, event.target.closest("#draft textarea"));
   });
 }

@@ -12,3 +12,5 @@ export function element(tagAndClasses, properties, ...children) {
 export function showProblem(message) {
   byId("problem").textContent = message;
 }
+
+export const addProblem = (message) => showProblem(`${byId("problem").textContent}\n${message}`.trim());

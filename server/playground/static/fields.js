@@ -23,12 +23,12 @@ export function fieldList(answer, confidence) {
 
   function list(members, pointer) {
     const items = members.map(([key, value]) =>
-      item(typeof key === "number" ? `#${key + 1}` : key, value, `${pointer}/${pointerStep(key)}`),
+      item(typeof key === "number" ? `#${key + 1}` : String(key), value, `${pointer}/${pointerStep(key)}`),
     );
     return element("ul", {}, ...items);
   }
 
-  const root = read(answer);
+  const root = read(answer, true);
   const members = membersOf(root);
   if (members.length) return list(members, "");
   return element("ul", {}, confidence && root !== undefined && item("answer", root, ""));

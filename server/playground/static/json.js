@@ -14,21 +14,27 @@ const INVISIBLE = /[\x7f-\xa0\u2028-\u202e\u2066-\u2069\ufeff]/g;
 const LINE_LENGTH = 90;
 
 /** Reads JSON, or the beginning of JSON, into strings, Bares, arrays and Maps. */
-export function read(text) {
+export function read(text, keepsRepeats = false) {
   const lexemes = text.matchAll(LEXEME);
 
   function* values() {
     for (let value; (value = next()) !== undefined; ) yield value;
   }
 
+  function members(row) {
+    const found = new Map();
+    for (let at = 1; at < row.length; at += 2) {
+      // A String object is a key of its own, however it is spelled.
+      found.set(keepsRepeats ? new String(row[at - 1]) : row[at - 1], row[at]);
+    }
+    return found;
+  }
+
   function next() {
     const [lexeme = "]", characters] = lexemes.next().value ?? [];
     if (characters !== undefined) return JSON.parse(`"${characters}"`);
     if (lexeme === "[") return [...values()];
-    if (lexeme === "{") {
-      const row = [...values()];
-      return new Map(row.flatMap((value, at) => (at % 2 ? [[row[at - 1], value]] : [])));
-    }
+    if (lexeme === "{") return members([...values()]);
     return "]}".includes(lexeme) ? undefined : new Bare(lexeme);
   }
 

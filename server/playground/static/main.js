@@ -77,13 +77,15 @@ function startAgain() {
 }
 
 async function readSample() {
-  const [picture, schema] = await Promise.all([
+  const [picture, text] = await Promise.all([
     call("playground/receipt.jpg").then((response) => response.blob()),
     call("playground/receipt.schema.json").then((response) => response.text()),
   ]);
+  const schema = text.trim();
+  if (!["", schema].includes(settings.schemaText()) && !confirm("Replace your schema with the sample’s?")) return;
   const receipt = new Attachment(new File([picture], "receipt.jpg", { type: picture.type }));
   await receipt.loaded;
-  settings.set({ schema: schema.trim(), hasSchema: true });
+  settings.set({ schema, hasSchema: true });
   send([receipt, SAMPLE_PROMPT], offerFocus);
 }
 
