@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from typing_extensions import TypedDict
 
 from sightserve.engines.contract import Engine
+from sightserve.engines.errors import RequestError
 from sightserve.server import openapi, playground
 from sightserve.server.access import KeyCheck, refuse_borrowed_names, refuse_other_sites
 from sightserve.server.batches import routes as batch_routes
@@ -60,7 +61,7 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     database, drawing = Database(settings.data_dir), Drawing()
     files = Files(database, settings.storage_mb << 20)
     service = Service(engine, settings.model_names(), MediaLoader(engine.info, files, drawing))
-    batches = Batches(database, files)
+    batches = Batches(database, files, settings.model_identity())
     keeper = Keeper(batches, service, settings.max_sequences)
 
     @asynccontextmanager
@@ -121,9 +122,13 @@ def _generating_routes(service: Service) -> APIRouter:
 
     async def answer(endpoint: Endpoint[Body], body: Body, http: Request) -> Response:
         answers = Answers(service.engine, http.scope["request_id"], service.model)
-        watchers.add(watcher := asyncio.create_task(_cancel_when_closed(http, answers)))
+        starting = asyncio.create_task(service.start(endpoint, body, answers))
+        watchers.add(watcher := asyncio.create_task(_cancel_when_closed(http, starting, answers)))
         watcher.add_done_callback(watchers.discard)
-        await service.start(endpoint, body, answers)
+        await asyncio.wait([starting])
+        if starting.cancelled():
+            raise RequestError("The request was cancelled.")
+        starting.result()
         if body.stream:
             return EventStream(endpoint.chunks(body, answers), endpoint.names_events)
         return Response(as_json(await endpoint.whole(body, answers)), media_type="application/json")
@@ -145,8 +150,9 @@ def _generating_routes(service: Service) -> APIRouter:
     return routes
 
 
-async def _cancel_when_closed(http: Request, answers: Answers) -> None:
+async def _cancel_when_closed(http: Request, starting: asyncio.Task[None], answers: Answers) -> None:
     """The connection also reads as closed once the response is complete, so no work outlives it."""
     while (await http.receive())["type"] != "http.disconnect":
         pass
+    starting.cancel()
     answers.cancel()

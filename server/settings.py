@@ -49,6 +49,11 @@ class Settings(Access, EngineOptions):
         presets_of_it = [name for name, preset in presets().items() if preset["model"] == self.model]
         return [self.model, *presets_of_it, Path(self.model).absolute().name]
 
+    def model_identity(self) -> str:
+        """The same however a folder's path was spelled."""
+        folder = Path(self.model).expanduser()
+        return str(folder.resolve()) if folder.is_dir() else self.model
+
 
 class ExtractSettings(Access):
     schema_file: HomePath | None = Field(None, alias="schema", description="a JSON schema for each answer")

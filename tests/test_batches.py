@@ -1,6 +1,7 @@
 """`/v1/batches`: the logic on a scripted model, and faults on a tiny real one."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import openai
 import pdfs
 import pytest
-from batching import CHAT, ended, ids, jsonl, line, once, submit
+from batching import CHAT, COMPLETIONS, ended, ids, jsonl, line, once, submit
 from openai.types import Batch
 from openai.types.chat import ChatCompletion
 from puppet import Puppet
@@ -172,6 +173,16 @@ def test_cancelling_keeps_what_was_answered(tiny):
     wait_until(lambda: tiny.load() == (0, 0) and not (tiny.files / batch.input_file_id).exists())
 
 
+def test_a_batch_ends_even_if_its_input_is_removed_by_hand(tiny):
+    batch = once(tiny, submit(tiny, slow(300)), lambda now: now.request_counts.completed)
+    (tiny.files / batch.input_file_id).unlink()
+    assert ended(tiny, batch)[2][-1]["error"]["code"] == "file_not_found"
+    again = tiny.client.batches.create(
+        input_file_id=batch.input_file_id, endpoint=COMPLETIONS, completion_window="24h"
+    )
+    assert ended(tiny, again)[0].status == "failed"
+
+
 def test_a_batch_and_its_output_expire(tiny):
     expiry = {"anchor": "created_at", "seconds": 3}
     batch, _, failures = ended(
@@ -227,7 +238,11 @@ def test_a_batch_outlives_its_engine_and_waits_for_its_own_model(smolvlm, vocabu
     with Puppet(smolvlm, vocabulary, data_dir=tmp_path) as other:
         ended(other, submit(other, numbered(1)))
         assert len(other.requests) == 1
-        with Server(TINY, "--data-dir", tmp_path), Server(TINY, "--data-dir", tmp_path):
+        assert other.client.batches.retrieve(batch.id).errors.data[0].code == "other_model"
+        with (
+            Server(f"{TINY}/", "--data-dir", tmp_path),
+            Server(os.path.relpath(TINY), "--data-dir", tmp_path),
+        ):
             batch, answers, failures = ended(other, batch)
     assert ids(answers) == ids(slow(200)) and not failures
 
@@ -242,7 +257,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def test_a_full_disk_is_a_clear_error_and_loses_nothing(small_disk):
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(small_disk, smolvlm, vocabulary):
     def leave_free(num_bytes):
         with (small_disk / "filler").open("ab") as filler:
             filler.write(bytes(max(shutil.disk_usage(small_disk).free - num_bytes, 0)))
@@ -252,18 +267,26 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(small_disk):
 
     with Server(TINY, "--data-dir", small_disk) as server:
         spare = server.client.files.create(file=bytes(500_000), purpose="user_data")
+        with Puppet(smolvlm, vocabulary, data_dir=small_disk) as puppet:  # leaves a batch that only waits
+            puppet.load = None
+            other = submit(puppet, numbered(1))
         leave_free(400_000)
         with pytest.raises(openai.APIStatusError, match="disk is full") as caught:
             server.client.files.create(file=bytes(3_000_000), purpose="user_data")
-        assert caught.value.status_code == 507 and list(server.client.files.list()) == [spare]
+        assert caught.value.status_code == 507 and len(list(server.client.files.list())) == 2
         batch = once(server, submit(server, numbered(800)), is_held_up)
         assert batch.status == "in_progress" and server.ask("Hi").choices
         server.process.kill()
     leave_free(0)
     with Server(TINY, "--data-dir", small_disk) as server:
         once(server, batch, is_held_up)
-        server.client.files.delete(spare.id)
+        assert server.client.batches.cancel(other.id).status == "cancelling"
+        assert (
+            server.client.files.delete(other.input_file_id).deleted
+            and server.client.files.delete(spare.id).deleted
+        )
         once(server, batch, lambda now: now.status == "finalizing" and is_held_up(now))
         (small_disk / "filler").unlink()
         batch, answers, _ = ended(server, batch)
+        wait_until(lambda: (small_disk / "store/store.sqlite3").stat().st_size < 100_000)
     assert ids(answers) == ids(numbered(800)) and not batch.errors

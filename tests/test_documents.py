@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import signal
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -161,7 +162,22 @@ def lacking_a_page():
     return saved(writer).replace(b"\n%d 0 obj" % writer.pages[1].indirect_reference.idnum, b"\n% 0 obj")
 
 
+def cut_while_growing():
+    first, second = (noise(60, 60 + n) for n in range(2))
+    first.save(file := io.BytesIO(), "PDF")
+    second.save(file, "PDF", append=True)
+    return file.getvalue()[:-400]
+
+
+def with_ruined_scan():
+    data = file_bytes(noise(60, 60), "PDF")
+    start, end = data.index(b"\xff\xd8"), data.rindex(b"\xff\xd9")
+    return data[:start] + bytes(end - start) + data[end:]
+
+
 BAD = {
+    "cut after appending": (cut_while_growing(), "invalid_document", "cut short"),
+    "ruined scan": (with_ruined_scan(), "invalid_document", "damaged"),
     "locked": (encrypted("secret"), "document_locked", "locked"),
     "cut PDF": (PDF[: len(PDF) // 2], "invalid_document", "PDF is damaged"),
     "no pages": (saved(drawn()), "invalid_document", "PDF is damaged"),
@@ -183,6 +199,12 @@ def test_a_bad_document_is_a_400_that_says_why(puppet, name):
     data, code, clue = BAD[name]
     error = refusal(puppet, text("Hi"), file(data, detail="low"))
     assert (error.code, error.param) == (code, "messages[0].content[1]") and clue in error.message
+
+
+def test_an_archive_of_pdfs_is_not_taken_for_one(puppet):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as writer:
+        writer.writestr("a.pdf", PDF)
+    assert refusal(puppet, file(archive.getvalue())).code == "invalid_image_format"
 
 
 def test_the_pages_of_all_documents_count_together(puppet):
@@ -229,6 +251,8 @@ def test_a_hang_or_a_crash_fails_its_own_request_alone(puppet):
         wait_until(busy)
         assert colours(pages(puppet, file(PDF + b"new", detail="low"))) == COLOURS and not hanging.done()
         assert "more than 10 seconds" in hanging.result().message
+    with pytest.raises(openai.APITimeoutError):
+        puppet.ask([endless], timeout=1)
     assert not busy()
 
 

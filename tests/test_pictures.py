@@ -73,6 +73,7 @@ SAVED = {
     "big-endian TIFF": file_bytes(Image.fromarray((SHADES * 257).astype(">u2")), "TIFF"),
     "16-bit TIFF where 0 is white": file_bytes(Image.fromarray(~(SHADES * 257)), "TIFF", tiffinfo={262: 0}),
     "32-bit TIFF": file_bytes(Image.fromarray(SHADES.astype(np.int32) * 257), "TIFF"),
+    "GIF that speaks of a PDF": file_bytes(GREY, "GIF", comment=b"%PDF-1.4"),
     "float TIFF": file_bytes(Image.fromarray(SHADES / np.float32(255)), "TIFF"),
 }
 

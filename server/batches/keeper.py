@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from sightserve.server.batches.feeder import Feeder
 from sightserve.server.batches.run import Run
 from sightserve.server.batches.store import Batches, Due
-from sightserve.server.batches.wire import Batch, LineError
+from sightserve.server.batches.wire import Batch, notice
 from sightserve.server.errors import StorageError
 from sightserve.server.service import Service
 from sightserve.server.storage.database import reporting_disk_faults
@@ -28,7 +28,8 @@ class Keeper:
         self._runs: dict[str, Run] = {}
         self._faults: dict[str, str] = {}  # the last that was logged, by what it held up
         self._woken = asyncio.Event()
-        self._has_cleared_up = False
+        self._may_have_strays = True
+        self._num_ended, self._num_cleared = 0, -1  # an earlier server may have left lines too
 
     def wake(self) -> None:
         self._woken.set()
@@ -36,8 +37,7 @@ class Keeper:
     def with_obstacle(self, batch: Batch) -> Batch:
         """A disk that is full could not store the news of it."""
         if (run := self._runs.get(batch["id"])) and (error := run.obstacle):
-            waiting: LineError = {"code": error.code, "message": str(error), "param": None, "line": None}
-            batch["errors"] = {"object": "list", "data": [waiting]}
+            batch["errors"] = {"object": "list", "data": [notice(error.code, str(error))]}
         return batch
 
     @asynccontextmanager
@@ -66,14 +66,23 @@ class Keeper:
         due: list[Due] = []
         try:
             if self._batches.database.path.exists():
-                due = await asyncio.to_thread(self._batches.due, self._service.model_names, 2 * MAX_RUNS)
+                due = await asyncio.to_thread(self._batches.due, 2 * MAX_RUNS)
                 await asyncio.to_thread(self._batches.files.discard_expired)
-                if not self._has_cleared_up:
+                if self._may_have_strays:
                     await asyncio.to_thread(self._batches.files.discard_strays)
-                    self._has_cleared_up = True
+                    self._may_have_strays = False
+                if self._num_cleared < self._num_ended:
+                    await self._discard_spent_lines()
         except Exception as error:
             self._report("The store", error)
         return due
+
+    async def _discard_spent_lines(self) -> None:
+        num_ended = self._num_ended
+        if await asyncio.to_thread(self._batches.discard_spent_lines):
+            self.wake()
+        else:
+            self._num_cleared = num_ended
 
     async def _run(self, batch_id: str) -> None:
         """The lock keeps other servers off the batch, and dies with this one."""
@@ -83,6 +92,7 @@ class Keeper:
                 with suppress(Timeout), FileLock(path, timeout=0):
                     await self._runs[batch_id].carry_out()
                     path.unlink(missing_ok=True)
+                    self._num_ended += 1
                     self.wake()
         except Exception as error:
             self._report(batch_id, error)

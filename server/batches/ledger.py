@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from sightserve.engines.errors import RequestError
 from sightserve.server.batches.lines import Line, Result, failed, scan
 from sightserve.server.batches.store import Batches, advance, find
-from sightserve.server.batches.wire import Ending, LineError
+from sightserve.server.batches.wire import Ending, LineError, notice
 from sightserve.server.errors import StorageError
 from sightserve.server.storage.files import Draft
 
@@ -26,7 +26,6 @@ _ENDINGS: dict[str, Ending] = {
     "finalizing": "completed",
     "cancelling": "cancelled",
 }
-_EMPTY: LineError = {"code": "empty_file", "message": "The file has no lines.", "param": None, "line": None}
 _UNANSWERED = {
     "cancelled": "The batch was cancelled before this line was answered.",
     "expired": "The batch's completion window closed before this line was answered.",
@@ -49,7 +48,7 @@ class Ledger:
                 return False
             query = "SELECT number, start, length FROM lines WHERE batch_id = ? ORDER BY number DESC LIMIT 1"
             last = Line(*db.execute(query, [self._id]).fetchone() or (0, 0, 0))
-        scanned = list(itertools.islice(scan(self.input, last), ROWS_AT_ONCE))
+        scanned = list(itertools.islice(scan(self.input, last), ROWS_AT_ONCE)) if self.input.exists() else []
         with self._database.writing() as db:
             self._record(db, [result for entry in scanned if (result := self._enter(db, *entry))])
             db.execute("UPDATE batches SET total = total + ? WHERE id = ?", [len(scanned), self._id])
@@ -86,13 +85,16 @@ class Ledger:
             for draft in drafts.values():
                 draft.make_durable()
             with self._database.writing() as db:
-                self._publish(db, drafts, errors if drafts else [_EMPTY])
+                self._publish(
+                    db,
+                    drafts,
+                    errors if drafts else [notice("empty_file", "The file has no lines, or has been lost.")],
+                )
                 advance(db, self._id, ending, status, "cancelling")
 
     def _publish(self, db: sqlite3.Connection, drafts: dict[str, Draft], errors: list[LineError]) -> None:
         if find(db, self._id)["status"] not in _ENDINGS:
             raise StorageError("Another server has ended the batch.")
-        db.execute("DELETE FROM lines WHERE batch_id = ?", [self._id])
         for kind, draft in drafts.items():
             name = f"{self._id}_{kind}.jsonl"
             self._files.enrol(db, draft, name, "batch_output", self.batch["output_seconds"])
@@ -107,7 +109,8 @@ class Ledger:
                 f"Line {twin[0]} has the same custom_id.", "custom_id", "duplicate_custom_id"
             )
         entry = line._replace(custom_id=None) if twin else line
-        db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, NULL, NULL)", [self._id, *entry])
+        insert = "INSERT INTO lines (batch_id, number, start, length, custom_id) VALUES (?, ?, ?, ?, ?)"
+        db.execute(insert, [self._id, *entry])
         return failed(line, fault) if fault else None
 
     def _unanswered(self, db: sqlite3.Connection, after: int) -> list[Line]:

@@ -24,6 +24,8 @@ class Line(NamedTuple):
     custom_id: str | None = None
 
     def read(self, path: Path) -> JsonObject:
+        if not path.exists():
+            raise RequestError("The input file has been removed from the disk.", code="file_not_found")
         with reporting_disk_faults(), path.open("rb") as file:
             file.seek(self.start)
             return _as_object(file.read(self.length))

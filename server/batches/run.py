@@ -13,7 +13,7 @@ from sightserve.server.batches.store import Batches
 from sightserve.server.endpoints import BY_PATH
 from sightserve.server.errors import StorageError
 
-RETRY_SECONDS = 1
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 20
 
 Value = TypeVar("Value")
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ class Run:
 
     async def _patiently(self, step: Callable[..., Value], *arguments: object) -> Value:
         """A full disk holds the batch up, with the answers that it has."""
+        pause = FIRST_PAUSE_SECONDS
         while True:
             try:
                 value, self.obstacle = await asyncio.to_thread(step, *arguments), None
@@ -75,4 +76,5 @@ class Run:
                 if not self.obstacle:
                     log.error("%s is waiting. %s", self._id, error)
                 self.obstacle = error
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(pause)
+                pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS)

@@ -59,6 +59,11 @@ class LineError(TypedDict):
     line: int | None
 
 
+def notice(code: str, message: str) -> LineError:
+    """Of the batch as a whole."""
+    return {"code": code, "message": message, "param": None, "line": None}
+
+
 class Errors(TypedDict):
     object: Literal["list"]
     data: list[LineError]

@@ -15,6 +15,7 @@ from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, k
 NUM_CORES = len(os.sched_getaffinity(0))
 MAX_PROCESSES = NUM_CORES + 2  # some to spare, for while others hang
 CACHE_BYTES = 64 << 20
+OUT_OF_TIME = (-signal.SIGPROF, -signal.SIGALRM)
 
 
 class Drawing:
@@ -33,7 +34,7 @@ class Drawing:
     async def carry_out(self, order: Order) -> Pages:
         async with self._turns:
             outcome = await self._attempt(order, self._idle.pop() if self._idle else None)
-            if isinstance(outcome, int) and outcome != -signal.SIGALRM:
+            if isinstance(outcome, int) and outcome not in OUT_OF_TIME:
                 outcome = await self._attempt(order, None)  # something else may have ended the process
         if isinstance(outcome, Pages):
             return outcome
@@ -67,7 +68,7 @@ async def _stop(process: Process) -> None:
 
 
 def _blame(order: Order, status: int) -> RequestError:
-    if status == -signal.SIGALRM:
+    if status in OUT_OF_TIME:
         message = f"A page of the {kind_of(order.data)} takes more than {SECONDS_PER_PAGE} seconds to draw."
     else:
         message = f"The {kind_of(order.data)} is damaged, or needs too much memory to draw."

@@ -1,5 +1,6 @@
 """What the server asks of a drawing process."""
 
+import re
 from typing import Literal, NamedTuple
 
 from PIL import TiffImagePlugin
@@ -7,7 +8,9 @@ from PIL import TiffImagePlugin
 from sightserve.engines.prompt import Detail, Size
 
 Kind = Literal["PDF", "TIFF", "picture"]
-SECONDS_PER_PAGE = 10
+SECONDS_PER_PAGE = 10  # of processor time, so that a busy machine refuses nothing
+# Viewers allow a kilobyte before the header. Pictures and archives that merely hold one have zeros there.
+_PDF_START = re.compile(rb"[^\0]{0,1024}%PDF-")
 
 
 class Order(NamedTuple):
@@ -24,4 +27,4 @@ class Pages(NamedTuple):
 def kind_of(data: bytes) -> Kind:
     if data.startswith(tuple(TiffImagePlugin.PREFIXES)):
         return "TIFF"
-    return "PDF" if b"%PDF-" in data[:1029] else "picture"  # viewers allow a kilobyte before the header
+    return "PDF" if _PDF_START.match(data) else "picture"

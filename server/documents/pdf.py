@@ -1,6 +1,7 @@
 """The pages of a PDF."""
 
 import math
+import re
 
 import pypdfium2
 from PIL import Image
@@ -13,11 +14,15 @@ from sightserve.engines.prompt import Detail, Size
 LONG_SIDE = 2048
 LONG_SIDE_IF_LOW = 1024
 SCREEN_SCALE = 96 / 72  # pixels to a point when a viewer shows a page at 100%
+_OBJECT_START = re.compile(rb"\d \d{1,5} obj\b")
 
 
 class Pdf:
     def __init__(self, data: bytes, detail: Detail) -> None:
         self._detail = detail
+        # A file that was saved by appending, and then cut, would open as it was before, with fewer pages.
+        if (end := data.rfind(b"%%EOF")) > 0 and _OBJECT_START.search(data, end):
+            raise EOFError
         try:
             self._document = pypdfium2.PdfDocument(data)
         except pypdfium2.PdfiumError as error:
@@ -40,6 +45,9 @@ class Pdf:
     def picture(self, index: int) -> Image.Image:
         page = self._document[index]
         picture: Image.Image = page.render(self._scale(index), rev_byteorder=True).to_pil()
+        if picture.getextrema() == ((255, 255),) * 3:  # PDFium leaves out a scan that it cannot decode
+            for scan in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+                scan.get_bitmap()
         page.close()
         return picture
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 
+import numpy as np
 from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
@@ -10,8 +11,10 @@ from sightserve.engines.errors import RequestError
 from sightserve.engines.pictures import check_size, upright_rgb
 from sightserve.engines.prompt import Size
 
-THUMBNAIL_OR_MASK = 0b101
-WHITE_IS_ZERO = 0
+KINDS_OF_PAGE = (0, 2, 3)  # other frames are thumbnails and masks
+WHITE_IS_ZERO, UNSIGNED = 0, 1
+
+TiffImagePlugin.READ_LIBTIFF = True  # Pillow's own decoder garbles 16-bit planes
 
 
 class Tiff:
@@ -22,7 +25,7 @@ class Tiff:
         frames = (
             number
             for number, _ in enumerate(ImageSequence.Iterator(self._file))
-            if not tags.get(Tag.NewSubfileType, 0) & THUMBNAIL_OR_MASK
+            if tags.get(Tag.NewSubfileType, 0) & 0b111 in KINDS_OF_PAGE
         )
         self._frames = list(itertools.islice(frames, max_pages + 1))
         if not self._frames:
@@ -49,7 +52,10 @@ class Tiff:
 
     def picture(self, index: int) -> Image.Image:
         size, tags = self.size(index), self._file.tag_v2
-        picture = upright_rgb(self._file, depth=tags.get(Tag.BitsPerSample, [1])[0])
+        page: Image.Image = self._file
+        if page.mode == "I" and tags.get(Tag.SampleFormat, [UNSIGNED])[0] == UNSIGNED:  # read as if signed
+            page = Image.fromarray(np.asarray(page).view(np.uint32).astype(np.float32))
+        picture = upright_rgb(page, depth=tags.get(Tag.BitsPerSample, [1])[0])
         # Pillow inverts only shallower pictures.
         if (
             self._file.mode.startswith(("I", "F"))

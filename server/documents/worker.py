@@ -22,6 +22,7 @@ MAX_PAGES = 1000
 MAX_DRAWN_BYTES = 512 << 20
 MAX_UNPACKED_PIXELS = 20_000_000  # packing a page takes longer than drawing it, so only long files pay for it
 MAX_MEMORY_BYTES = 3 << 30
+PATIENCE = 12  # times as long by the clock, for a hang that uses no processor
 PREVIEW_PAGES, PREVIEW_SIZE = 8, (1024, 1024)
 
 
@@ -53,15 +54,19 @@ def carry_out(order: Order) -> Pages:
 def _pages(document: Document, order: Order) -> Pages:
     pages = Pages([document.size(index) for index in range(len(document))], [])
     wanted = {"measure": 0, "draw": MAX_PAGES, "preview": PREVIEW_PAGES}[order.task]
-    is_small = sum(width * height for width, height in pages.sizes) <= MAX_UNPACKED_PIXELS
+    is_small = (
+        len(document) == 1 or sum(width * height for width, height in pages.sizes) <= MAX_UNPACKED_PIXELS
+    )
     as_file = (
         _preview
         if order.task == "preview"
         else partial(_saved, kind="BMP" if is_small else "PNG", compress_level=1)
     )
     for index in range(min(len(document), wanted)):
-        signal.alarm(SECONDS_PER_PAGE)
-        pages.files.append(as_file(document.picture(index)))
+        _allow(SECONDS_PER_PAGE)
+        picture = document.picture(index)
+        _allow(SECONDS_PER_PAGE)
+        pages.files.append(as_file(picture))
         if sum(map(len, pages.files)) > MAX_DRAWN_BYTES:
             message = f"The pages come to more than {MAX_DRAWN_BYTES >> 20} MB as pictures. Split the file."
             raise RequestError(message, code="image_too_large")
@@ -78,19 +83,26 @@ def _saved(picture: Image.Image, kind: str, **options: int) -> bytes:
     return file.getvalue()
 
 
+def _allow(seconds: int) -> None:
+    """From now on. 0 is no limit."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.alarm(seconds * PATIENCE)
+
+
 def _serve() -> None:
     inbound, outbound = pipes.become_child()
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly if the server has gone
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_MEMORY_BYTES)):
         if not 0 <= resource.getrlimit(limit)[1] < most:
             resource.setrlimit(limit, (most, most))
     while order := pipes.receive(inbound):
-        signal.alarm(SECONDS_PER_PAGE)
+        _allow(SECONDS_PER_PAGE)
         try:
             outcome: Pages | RequestError = carry_out(order)
         except RequestError as error:
             outcome = error
-        signal.alarm(0)
+        _allow(0)
         pipes.send(outbound, outcome)
         del order, outcome  # an idle process should not hold a document
 

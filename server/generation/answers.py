@@ -63,7 +63,6 @@ class Answers:
         self.usage = Usage()
         self._engine, self._is_background = engine, is_background
         self._submitted: list[str] = []
-        self._is_cancelled = False
         self._job: Job
         self._streams: list[AsyncIterator[Event]] = []
 
@@ -92,7 +91,6 @@ class Answers:
         )
 
     def cancel(self) -> None:
-        self._is_cancelled = True
         for request_id in self._submitted:
             self._engine.cancel(request_id)
 
@@ -129,8 +127,6 @@ class Answers:
         return [token for event in events if isinstance(event, Delta) for token in event.logprobs]
 
     def _submit(self, request: Request) -> AsyncIterator[Event]:
-        if self._is_cancelled:
-            raise RequestError("The request was cancelled.")
         self._submitted.append(request_id := f"{self.id}-{len(self._submitted)}")
         return self._engine.generate(replace(request, id=request_id, is_background=self._is_background))
 

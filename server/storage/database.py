@@ -5,13 +5,14 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from sightserve.server.errors import StorageError
 
 FORMAT_VERSION = 1  # any change to the tables needs the next number, and a migration to it
 LOCK_SECONDS = 30
+RESERVE_BYTES = 256 << 10
 _TABLES = f"""
 PRAGMA auto_vacuum = FULL;
 BEGIN IMMEDIATE;
@@ -21,7 +22,8 @@ CREATE TABLE IF NOT EXISTS files (
 );
 CREATE INDEX IF NOT EXISTS expiring_files ON files (expires_at) WHERE expires_at IS NOT NULL;
 CREATE TABLE IF NOT EXISTS batches (
-    id TEXT PRIMARY KEY, model TEXT NOT NULL, endpoint TEXT NOT NULL, input_file_id TEXT NOT NULL,
+    id TEXT PRIMARY KEY, model TEXT NOT NULL, model_identity TEXT NOT NULL,
+    endpoint TEXT NOT NULL, input_file_id TEXT NOT NULL,
     completion_window TEXT NOT NULL, metadata TEXT NOT NULL, output_seconds INTEGER,
     status TEXT NOT NULL, output_file_id TEXT, error_file_id TEXT, errors TEXT NOT NULL DEFAULT '[]',
     created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL, in_progress_at INTEGER, finalizing_at INTEGER,
@@ -67,6 +69,7 @@ class Database:
                     raise StorageError("The data folder was written by a later release. Upgrade this server.")
                 if not version:
                     connection.executescript(_TABLES)
+                    self._fill_reserve()
                 yield connection
 
     @contextmanager
@@ -76,6 +79,20 @@ class Database:
             connection.execute("PRAGMA synchronous = EXTRA")
             connection.execute("BEGIN IMMEDIATE")
             yield connection
+
+    @contextmanager
+    def drawing_on_reserve(self) -> Iterator[None]:
+        """Room for a journal, so that users can still delete and cancel on a full disk."""
+        with reporting_disk_faults():
+            (self._folder / "reserve").unlink(missing_ok=True)
+            try:
+                yield
+            finally:
+                self._fill_reserve()
+
+    def _fill_reserve(self) -> None:
+        with suppress(OSError):  # as far as it goes
+            (self._folder / "reserve").write_bytes(bytes(RESERVE_BYTES))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from sightserve.engines.errors import RequestError
 from sightserve.server.storage.database import Database, new_id, reporting_disk_faults
 from sightserve.server.storage.listing import Listing, listing_of
 
+_COLUMNS = "id, bytes, filename, purpose, created_at, expires_at"
 _IS_LIVE = "(expires_at IS NULL OR expires_at > :now)"
 _IS_UNUSED = "id NOT IN (SELECT input_file_id FROM unfinished_batches)"
 
@@ -66,8 +67,8 @@ class Files:
     ) -> FileObject:
         now = int(time.time())
         values = draft.id, draft.file.tell(), filename, purpose, now, seconds and now + seconds
-        db.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", values)
-        return _object(db.execute("SELECT * FROM files WHERE id = ?", [draft.id]).fetchone())
+        db.execute(f"INSERT INTO files ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", values)
+        return _object(db.execute(f"SELECT {_COLUMNS} FROM files WHERE id = ?", [draft.id]).fetchone())
 
     def add_upload(self, draft: Draft, filename: str, purpose: str, seconds: int | None) -> FileObject:
         draft.make_durable()
@@ -93,7 +94,7 @@ class Files:
             return self.find(db, file_id)
 
     def find(self, db: sqlite3.Connection, file_id: str) -> FileObject:
-        query = f"SELECT * FROM files WHERE id = :id AND {_IS_LIVE}"
+        query = f"SELECT {_COLUMNS} FROM files WHERE id = :id AND {_IS_LIVE}"
         if not (row := db.execute(query, {"id": file_id, "now": time.time()}).fetchone()):
             raise _missing(file_id)
         return _object(row)
@@ -102,7 +103,7 @@ class Files:
         with reporting_disk_faults():
             try:
                 return self.path(self.get(file_id)["id"]).open("rb")
-            except FileNotFoundError as error:  # its deletion is half done
+            except FileNotFoundError as error:  # deleted just now
                 raise _missing(file_id) from error
 
     def path(self, file_id: str) -> Path:
@@ -114,7 +115,7 @@ class Files:
     ) -> Listing[FileObject]:
         beyond = ">" if order == "asc" else "<"
         query = f"""
-            SELECT * FROM files WHERE {_IS_LIVE} AND (:purpose IS NULL OR purpose = :purpose)
+            SELECT {_COLUMNS} FROM files WHERE {_IS_LIVE} AND (:purpose IS NULL OR purpose = :purpose)
             AND (:after IS NULL OR id {beyond} :after) ORDER BY id {order} LIMIT :limit + 1"""
         values = {"now": time.time(), "purpose": purpose, "after": after, "limit": limit}
         with self._database.reading() as db:
@@ -122,14 +123,20 @@ class Files:
 
     def delete(self, file_id: str) -> None:
         """A batch's input disappears at once too, but its bytes stay until the batch has ended."""
-        with self._database.writing() as db:
+        with self._database.drawing_on_reserve(), self._database.writing() as db:
             self.find(db, file_id)
-            if not self._discard(db, "id = ?", file_id):
-                db.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
+            db.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
+        self.discard_expired()
 
     def discard_expired(self) -> None:
-        with self._database.writing() as db:
-            self._discard(db, "expires_at <= ?", time.time())
+        query = f"SELECT id FROM files WHERE expires_at <= ? AND {_IS_UNUSED}"
+        with self._database.reading() as db:
+            if not (rows := db.execute(query, [time.time()]).fetchall()):
+                return
+            for row in rows:  # first, since a full disk may need their room for the rest
+                self.path(row["id"]).unlink(missing_ok=True)
+        with self._database.drawing_on_reserve(), self._database.writing() as db:
+            db.executemany("DELETE FROM files WHERE id = ?", rows)
 
     def discard_strays(self) -> None:
         """Drafts whose server died. An empty one may be about to be locked."""
@@ -144,14 +151,6 @@ class Files:
                         ).fetchall()
                         if file.read(1) and not is_enrolled_now:
                             path.unlink()
-
-    def _discard(self, db: sqlite3.Connection, condition: str, value: object) -> bool:
-        """The bytes go first, since on a full disk the database needs their room to change."""
-        rows = db.execute(f"SELECT id FROM files WHERE {condition} AND {_IS_UNUSED}", [value]).fetchall()
-        for row in rows:
-            self.path(row["id"]).unlink(missing_ok=True)
-        db.executemany("DELETE FROM files WHERE id = ?", rows)
-        return bool(rows)
 
 
 def _object(row: sqlite3.Row) -> FileObject:
