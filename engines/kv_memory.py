@@ -20,6 +20,8 @@ from sightserve.engines.runner import Limits
 MIB = 1 << 20
 DEFAULT_KV_BYTES = 1024 * MIB
 DEFAULT_MIN_TOKENS = 6144  # two pictures at Phi's highest resolution, and an answer
+# Never handed back, since short requests would spend a tenth of their time getting the same pages again.
+WARM_SLOT_BYTES = 2 * MIB
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def plan_limits(
 
 class HostKV:
     def __init__(self, kv: KVShape, num_slots: int, capacity: int, dtype: DTypeLike) -> None:
-        self._page_tokens = kv.page_tokens
+        self._page_tokens, self._warm_tokens = kv.page_tokens, WARM_SLOT_BYTES // kv.token_bytes
         shape = (num_slots, kv.num_heads, capacity + -capacity % kv.page_tokens, kv.head_size)
         size = math.prod(shape) * kv.item_size
         self._maps = [mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) for _ in range(2 * kv.num_layers)]
@@ -73,19 +75,19 @@ class HostKV:
 
     def keep(self, slot: int, source: int, length: int) -> None:
         length += -length % self._page_tokens
+        slot_bytes, head_bytes, token_bytes, _ = self.tensors[0].strides
+        kept_bytes = max(length, self._warm_tokens) * token_bytes
+        heads = range(slot * slot_bytes, (slot + 1) * slot_bytes, head_bytes)
+        tails = [tail for start in heads if (tail := _whole_pages(start + kept_bytes, start + head_bytes))]
         for memory, tensor in zip(self._maps, self.tensors, strict=True):
-            slot_bytes, head_bytes, token_bytes, _ = tensor.strides
-            if source != slot or not length:
-                _release(memory, slot * slot_bytes, (slot + 1) * slot_bytes)
+            for start, size in tails:
+                memory.madvise(mmap.MADV_DONTNEED, start, size)
+            if source != slot:
                 tensor[slot, :, :length] = tensor[source, :, :length]
-            else:
-                for head_start in range(slot * slot_bytes, (slot + 1) * slot_bytes, head_bytes):
-                    _release(memory, head_start + length * token_bytes, head_start + head_bytes)
 
 
-def _release(memory: mmap.mmap, start: int, end: int) -> None:
-    """Hand back the pages that lie wholly inside a range."""
+def _whole_pages(start: int, end: int) -> tuple[int, int] | None:
+    """The start and size of those that lie inside a range."""
     start += -start % mmap.PAGESIZE
     end -= end % mmap.PAGESIZE
-    if start < end:
-        memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+    return (start, end - start) if start < end else None
