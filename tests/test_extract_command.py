@@ -158,6 +158,14 @@ def test_a_plain_schema_gets_no_keys_of_the_models_own(extract, puppet):
     assert row["note"] == "1" and "extra" not in row
 
 
+def test_an_optional_field_is_asked_for_and_may_be_absent(extract, puppet):
+    use_schema(closed(a={"enum": [1]}, b={"$ref": "#/$defs/b"}) | {"$defs": {"b": {"enum": [2]}}})
+    arguments = [EXAMPLES / "receipt.jpg", "--url", puppet.url, "--detail", "low"]
+    puppet.says("for the trial request", '{"a": 1, "b": null}')
+    assert printed(extract(*arguments))[0]["data"] == {"a": 1}
+    assert json.loads(puppet.requests[-1].constraint.source)["required"] == ["a", "b"]
+
+
 def test_the_real_routes_cut_an_answer_off_and_refuse_a_schema(extract, puppet):
     arguments = [EXAMPLES / "receipt.jpg", "--url", puppet.http.base_url, "--detail", "low"]
     puppet.says("for the trial request", '{"note": "longer than the limit"}')
@@ -509,7 +517,11 @@ class Sale(BaseModel):
                 "extra": '{"x": [], "x+": null, "shop.vat": 1.0}',
             },
         ),
-        (closed(a=closed(b={}), **{"a.b": {}}), '{"a": null, "a.b": 2}', {"a.b": "", "data.a.b": "2"}),
+        (
+            closed(a=closed(b={}), **{"a.b": {}}) | {"required": ["a"]},
+            '{"a": null, "a.b": 2}',
+            {"a.b": "", "data.a.b": "2"},
+        ),
         ({"type": "array"}, '["a", 1]', {"data": '["a", 1]'}),
         ({"type": "object"}, '{"a": 1}', {"data": '{"a": 1}'}),
     ],

@@ -56,7 +56,8 @@ class Reader:
         attempts = 0
         while True:
             try:
-                return _answer_in(await self._ask(request, BUSY))
+                answer, confidence = _answer_in(await self._ask(request, BUSY))
+                return self._schema.as_promised(answer), confidence
             except _Failure as failure:
                 await self.check(PASSING)
                 if (attempts := attempts + 1) == ATTEMPTS or failure.status not in PASSING:
@@ -71,7 +72,7 @@ class Reader:
             {"type": "file", "file": {"file_data": url, "filename": name, "detail": detail}},
             {"type": "text", "text": self._settings.prompt},
         ]
-        named_schema = {"name": "document", "schema": self._schema.definition}
+        named_schema = {"name": "document", "schema": self._schema.as_asked()}
         request = {
             "messages": [{"role": "user", "content": parts}],
             "response_format": {"type": "json_schema", "json_schema": named_schema},

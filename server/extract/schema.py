@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from sightserve.engines.schemas.objects import close_objects
 from sightserve.server.extract.problems import RunError
 
 Place = tuple[str, ...]  # keys, from the root down
+_REFERENCE_TO_ROOT = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')  # or to anything within it
 
 
 class Schema:
@@ -35,6 +37,24 @@ class Schema:
             raise RunError(f"The schema {path} is not valid: {error}") from error
         digest = hashlib.sha256(json.dumps(self.definition, sort_keys=True).encode()).hexdigest()
         self.id = f"s{digest[:7]}"  # the letter keeps a spreadsheet from taking it for a number
+        self._optional = _optional_keys(self.definition)
+
+    def as_asked(self) -> Keywords:
+        """A small model passes over keys that it may leave out, so it must write them, if only with null."""
+        if not self._optional:
+            return dict(self.definition)
+        members = {key: self.definition["properties"][key] | {"nullable": True} for key in self._optional}
+        required = [*self.definition.get("required", []), *members]
+        return {
+            **self.definition,
+            "properties": self.definition["properties"] | members,
+            "required": required,
+        }
+
+    def as_promised(self, answer: Any) -> Any:
+        if not isinstance(answer, dict):
+            return answer
+        return {key: value for key, value in answer.items() if value is not None or key not in self._optional}
 
     def _lay_out(self, start: Any, place: Place, above: set[int]) -> None:
         views = list(self._flat.views(start))
@@ -51,6 +71,16 @@ class Schema:
                 members.setdefault(key, []).append(member)
         for key, alternatives in members.items():
             self._lay_out({"anyOf": alternatives}, (*place, key), above | set(map(id, objects)))
+
+
+def _optional_keys(root: Keywords) -> list[str]:
+    """At the top level, and only where requiring them changes nothing else."""
+    rules = ["$ref", "minProperties", "maxProperties", "patternProperties", *HOLD_ALTERNATIVES]
+    is_entangled = not root.keys().isdisjoint(rules) or _REFERENCE_TO_ROOT.search(json.dumps(root))
+    if is_entangled or not isinstance(required := root.get("required", []), list):
+        return []
+    members = held(root, "properties", dict)
+    return [key for key in members if key not in required and isinstance(members[key], dict)]
 
 
 def _is_a_shape(view: Keywords) -> bool:
