@@ -6,6 +6,7 @@ import json
 import signal
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import openai
@@ -51,9 +52,14 @@ def refusal(puppet, *parts):
     return caught.value
 
 
-def drawing_processes():
-    children = psutil.Process().children()
-    return [child for child in children if child.cmdline()[-1:] == ["sightserve.server.documents.worker"]]
+def busy():
+    """The drawing processes that are at work."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if child.cmdline()[-1:] == ["sightserve.server.documents.worker"] and child.cpu_percent(0.3) > 10:
+                found.append(child)
+    return found
 
 
 @pytest.mark.parametrize(
@@ -237,9 +243,6 @@ def test_a_tiffs_thumbnail_is_no_page(puppet):
 def test_a_hang_or_a_crash_fails_its_own_request_alone(puppet):
     endless = file(saved(pdfs.endless()))
 
-    def busy():
-        return [process for process in drawing_processes() if process.cpu_percent(0.3) > 10]
-
     with ThreadPoolExecutor() as pool:
         crashing = pool.submit(refusal, puppet, endless)
         for _ in ("first try", "second try"):
@@ -253,7 +256,7 @@ def test_a_hang_or_a_crash_fails_its_own_request_alone(puppet):
         assert "more than 10 seconds" in hanging.result().message
     with pytest.raises(openai.APITimeoutError):
         puppet.ask([endless], timeout=1)
-    assert not busy()
+    wait_until(lambda: not busy(), seconds=7)  # sooner than its time would run out
 
 
 def test_previews(puppet):

@@ -139,7 +139,7 @@ class Files:
             db.executemany("DELETE FROM files WHERE id = ?", rows)
 
     def discard_strays(self) -> None:
-        """Drafts whose server died. An empty one may be about to be locked."""
+        """Drafts whose server died. One that is new and empty may be about to be locked."""
         with self._database.reading() as db:
             enrolled = {row["id"] for row in db.execute("SELECT id FROM files")}
             for path in self._database.folder("files").glob("file-*"):
@@ -149,7 +149,7 @@ class Files:
                         is_enrolled_now = db.execute(
                             "SELECT 1 FROM files WHERE id = ?", [path.name]
                         ).fetchall()
-                        if file.read(1) and not is_enrolled_now:
+                        if (file.read(1) or path.stat().st_mtime < time.time() - 60) and not is_enrolled_now:
                             path.unlink()
 
 

@@ -1,9 +1,9 @@
 // The OpenAI SDK for JavaScript, with both generations of Zod.
 
 const assert = require("node:assert/strict");
-const { readFileSync } = require("node:fs");
+const { createReadStream, readFileSync } = require("node:fs");
 const { test } = require("node:test");
-const { OpenAI } = require("openai");
+const { OpenAI, toFile } = require("openai");
 const { zodFunction, zodResponseFormat, zodResponsesFunction, zodTextFormat } = require("openai/helpers/zod");
 
 const client = new OpenAI({ maxRetries: 0 });
@@ -67,4 +67,23 @@ test("completions and errors", async () => {
   const { choices } = await client.completions.create({ ...options, prompt: "1, 2, 3,", max_tokens: 2 });
   assert.equal(choices[0].text, " 4");
   await assert.rejects(client.chat.completions.create({ ...chat, n: 0 }), { status: 400, param: "n" });
+});
+
+test("a batch about an uploaded picture", async () => {
+  const expires_after = { anchor: "created_at", seconds: 3600 };
+  const upload = (file, purpose) => client.files.create({ file, purpose, expires_after });
+  const picture = await upload(createReadStream(process.env.RECEIPT), "vision");
+  const content = [{ type: "file", file: { file_id: picture.id } }, { type: "text", text: "What is the total?" }];
+  const guided_regex = "[0-9]+\\.[0-9]{2}";
+  const line = { custom_id: "a", body: { ...options, guided_regex, messages: [{ role: "user", content }] } };
+  const input = await upload(await toFile(Buffer.from(JSON.stringify(line)), "requests.jsonl"), "batch");
+  let batch = await client.batches.create({
+    input_file_id: input.id,
+    endpoint: "/v1/chat/completions",
+    completion_window: "24h",
+    output_expires_after: expires_after,
+  });
+  while (["validating", "in_progress", "finalizing"].includes(batch.status)) batch = await client.batches.retrieve(batch.id);
+  const { response } = await (await client.files.content(batch.output_file_id)).json();
+  assert.equal(response.body.choices[0].message.content, "26.65");
 });

@@ -13,9 +13,11 @@ import instructor
 import litellm
 import openai
 import pytest
+from instructor.processing.multimodal import PDF
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
+from PIL import Image
 from pydantic import BaseModel, Field
 from pydantic_ai import Agent, BinaryContent, NativeOutput
 
@@ -103,6 +105,35 @@ def test_pydantic_ai_runs_a_tool(provider):
     )
     result = agent.run_sync(ORDER)
     assert "snow" in result.output.lower() and len(result.all_messages()) == 4
+
+
+@pytest.fixture(scope="module")
+def pdf(tmp_path_factory):
+    Image.open(os.environ["RECEIPT"]).save(path := tmp_path_factory.mktemp("pdf") / "receipt.pdf")
+    return path
+
+
+def test_langchain_reads_a_pdf(langchain, pdf):
+    data = base64.b64encode(pdf.read_bytes()).decode()
+    part = {"type": "file", "base64": data, "mime_type": "application/pdf", "filename": pdf.name}
+    assert langchain.with_structured_output(Receipt).invoke([HumanMessage([part, PARTS[1]])]) == TRUTH
+
+
+@pytest.mark.parametrize("mode", ["TOOLS", "RESPONSES_TOOLS"])
+def test_instructor_reads_a_pdf(mode, pdf):
+    client = instructor.from_openai(openai.OpenAI(), mode=instructor.Mode[mode])
+    messages = [{"role": "user", "content": [PDF.from_path(pdf), QUESTION]}]
+    found = client.create(model=MODEL, messages=messages, response_model=Receipt, temperature=0)
+    assert found.model_dump() == TRUTH.model_dump()
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-chat"])
+def test_pydantic_ai_reads_a_pdf(provider, pdf):
+    agent = Agent(f"{provider}:{MODEL}", output_type=Receipt, model_settings={"temperature": 0}, retries=0)
+    assert (
+        agent.run_sync([BinaryContent(pdf.read_bytes(), media_type="application/pdf"), QUESTION]).output
+        == TRUTH
+    )
 
 
 @pytest.mark.parametrize("provider", ["openai", "hosted_vllm"])
