@@ -26,8 +26,8 @@ class Client:
 
     def ask(self, *parts, max_tokens, system=None, schema=None, **options):
         """A part is text or a picture's file. With no schema, the answer has exactly `max_tokens` tokens."""
-        messages = [{"role": "system", "content": [self._part(system)]}] if system else []
-        messages.append({"role": "user", "content": [self._part(part) for part in parts]})
+        messages = [self.message(system, role="system")] if system else []
+        messages.append(self.message(*parts))
         body = {"model": self._model, "messages": messages, "temperature": 0, "max_tokens": max_tokens}
         if schema:
             body["response_format"] = {
@@ -60,7 +60,7 @@ class Client:
 
     def choose(self, *parts, **fields):
         """The one choice of a whole, greedy reply."""
-        messages = [{"role": "user", "content": [self._part(part) for part in parts]}]
+        messages = [self.message(*parts)]
         return self.post("chat/completions", messages=messages, **fields)["choices"][0]
 
     def respond(self, picture, question, **fields):
@@ -73,6 +73,9 @@ class Client:
     def post(self, route, **fields):
         body = {"model": self._model, "temperature": 0} | fields
         return self._http.post(route, json=body).raise_for_status().json()
+
+    def message(self, *parts, role="user"):
+        return {"role": role, "content": [self._part(part) for part in parts]}
 
     def _part(self, part):
         if isinstance(part, str):

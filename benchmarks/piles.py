@@ -12,7 +12,6 @@ With --plain the server gets only JPEG and PNG in live requests, and the time to
 """
 
 import argparse
-import base64
 import io
 import json
 import random
@@ -58,9 +57,9 @@ def formats(run):
 
 
 def pile(run):
-    ways = {"clients": lambda files: run.live(list(map(_reading, files)), 8)}
+    ways = {"clients": lambda files: run.live(list(map(run.reading, files)), 8)}
     if not run.is_plain:
-        ways |= {"batch": lambda files: run.batch(list(map(_reading, files))), "extract": run.extract}
+        ways |= {"batch": lambda files: run.batch(list(map(run.reading, files))), "extract": run.extract}
     for name, way in ways.items():
         files, truths = zip(*map(receipt_file, run.seeds(run.count or 24)), strict=True)
         started = time.perf_counter()
@@ -73,7 +72,7 @@ def pile(run):
 
 def lines(run):
     for name in ("clients",) if run.is_plain else ("clients", "batch"):
-        bodies = [_writing(seed, 16) for seed in run.seeds(run.count or 1000)]
+        bodies = [run.writing(seed, 16) for seed in run.seeds(run.count or 1000)]
         started = time.perf_counter()
         run.live(bodies, 32) if name == "clients" else run.batch(bodies)
         yield {"by": name, "lines_per_s": len(bodies) / (time.perf_counter() - started)}
@@ -96,7 +95,7 @@ def sharing(run):
         }
 
     yield {"beside": "nothing", **timings()}
-    batch = run.submit([_reading(receipt_file(seed)[0]) for seed in run.seeds(60)])
+    batch = run.submit([run.reading(receipt_file(seed)[0]) for seed in run.seeds(60)])
     time.sleep(5)
     yield {"beside": "a batch", **timings()}
     run.sdk.batches.cancel(batch.id)
@@ -110,7 +109,7 @@ def memory(run):
     processes = {"server_mb": server, "engine_mb": server.children()[0]}
     for count in (1000, run.count or 50_000):
         batch, peaks = (
-            run.submit([_writing(seed, 1) for seed in run.seeds(count)]),
+            run.submit([run.writing(seed, 1) for seed in run.seeds(count)]),
             dict.fromkeys(processes, 0),
         )
         for now in run.following(batch):  # noqa: B007
@@ -129,6 +128,15 @@ class Run:
         """Never the same twice, so that no cache answers."""
         self._next_seed += count
         return range(self._next_seed - count, self._next_seed)
+
+    def reading(self, file):
+        form = {"type": "json_schema", "json_schema": {"name": "receipt", "schema": SCHEMA}}
+        messages = [self.client.message(file, QUESTION)]
+        return {"messages": messages, "response_format": form, "temperature": 0, "max_tokens": 120}
+
+    def writing(self, seed, num_tokens):
+        messages = [self.client.message(story(seed))]
+        return {"messages": messages, "temperature": 0, "max_tokens": num_tokens, "ignore_eos": True}
 
     def live(self, bodies, num_clients):
         with ThreadPoolExecutor(num_clients) as pool:
@@ -173,23 +181,6 @@ class Run:
 
 
 _AN_HOUR = {"anchor": "created_at", "seconds": 3600}
-
-
-def _reading(file):
-    url = f"data:image/jpeg;base64,{base64.b64encode(file).decode()}"
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
-    form = {"type": "json_schema", "json_schema": {"name": "receipt", "schema": SCHEMA}}
-    return {
-        "messages": [{"role": "user", "content": parts}],
-        "response_format": form,
-        "temperature": 0,
-        "max_tokens": 120,
-    }
-
-
-def _writing(seed, num_tokens):
-    messages = [{"role": "user", "content": story(seed)}]
-    return {"messages": messages, "temperature": 0, "max_tokens": num_tokens, "ignore_eos": True}
 
 
 def _content(reply):

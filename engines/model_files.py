@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from sightserve.engines.errors import StartupError
+from sightserve.engines.options import local_folder
 
 GENAI_CONFIG = "genai_config.json"
 SETTINGS_FILES = (
@@ -75,9 +76,8 @@ def stored_precision(folder: Path) -> str | None:
 
 def locate(model: str, data_dir: Path) -> Path:
     """A local folder as it is; `owner/name` or `owner/name/sub/folder` by way of Hugging Face."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
+    if folder := local_folder(model):
+        return folder
     parts = model.split("/")
     if len(parts) < 2 or parts[0] in ("", ".", "..", "~"):
         raise StartupError(f"'{model}' is not a preset, a folder or a Hugging Face id such as owner/name.")

@@ -29,3 +29,8 @@ class EngineOptions(BaseModel):
     step_tokens: PositiveInt | None = Field(
         None, description="most tokens computed in one step; by default set by the model's size"
     )
+
+
+def local_folder(model: str) -> Path | None:
+    folder = Path(model).expanduser()
+    return folder.resolve() if folder.is_dir() else None

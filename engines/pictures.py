@@ -75,7 +75,8 @@ def _in_one_byte(picture: Image.Image, depth: int) -> Image.Image:
         shades = values >> (depth - 8)
     else:  # floats and wide integers do not say which value is white
         values = np.nan_to_num(values)
-        white = next((usual for usual in (1, 255, 65535, 2**32) if values.max() <= usual), values.max())
+        brightest = values.max()
+        white = next((usual for usual in (1, 255, 65535, 2**32) if brightest <= usual), brightest)
         shades = np.rint(values.clip(0) * np.float32(255 / white))
     if "transparency" in picture.info:
         shades[values == picture.info["transparency"]] = 255

@@ -15,12 +15,13 @@ from sightserve.server.generation.prompting import PromptWriter
 class Service:
     def __init__(self, engine: Engine, model_names: list[str], media: MediaLoader) -> None:
         """The first name is the model's id; the others are aliases."""
-        self.engine, self.model, self.model_names = engine, model_names[0], model_names
+        self.engine, self.model = engine, model_names[0]
+        self._model_names = model_names
         self._media = media
         self._writer = PromptWriter(engine.info)
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
+        if name and name not in self._model_names:
             message = f"The model '{name[:200]}' does not exist. This server runs '{self.model}'."
             raise RequestError(message, "model", "model_not_found")
 

@@ -9,7 +9,7 @@ import uvicorn
 from sightserve.engines.errors import StartupError
 from sightserve.engines.process import start_engine
 from sightserve.server.app import create_app
-from sightserve.server.settings import Settings
+from sightserve.server.settings import Settings, url_of
 
 SHUTDOWN_GRACE_SECONDS = 30
 
@@ -26,8 +26,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         app = create_app(engine, settings)
         config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS)
         listener.listen()
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info("Serving %s at http://%s:%d/v1", settings.model, host, listener.getsockname()[1])
+        log.info("Serving %s at %s/v1", settings.model, url_of(settings.host, listener.getsockname()[1]))
         await uvicorn.Server(config).serve([listener])
 
 

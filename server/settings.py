@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.options import EngineOptions
+from sightserve.engines.options import EngineOptions, local_folder
 from sightserve.engines.prompt import Detail
 
 ENVIRONMENT_PREFIX = "SIGHTSERVE_"
@@ -51,8 +51,7 @@ class Settings(Access, EngineOptions):
 
     def model_identity(self) -> str:
         """The same however a folder's path was spelled."""
-        folder = Path(self.model).expanduser()
-        return str(folder.resolve()) if folder.is_dir() else self.model
+        return str(local_folder(self.model) or self.model)
 
 
 class ExtractSettings(Access):
@@ -74,7 +73,11 @@ class ExtractSettings(Access):
     def server_url(self) -> str:
         """By default, where `serve` listens under the same settings."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return self.url or f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+        return self.url or url_of(host, self.port)
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def fields_of(kind: type[BaseModel]) -> dict[str, FieldInfo]:
@@ -116,9 +119,8 @@ def _validated(kind: type[Kind], chosen: dict[str, Any]) -> Kind:
         problem = error.errors()[0]
         name, is_unknown = problem["loc"][0], problem["type"] == "extra_forbidden"
         reason = "there is no such setting" if is_unknown else problem["msg"]
-        value = (
-            "" if is_unknown or name == "api_key" else f" = {problem['input']!r}"
-        )  # a key stays out of logs
+        may_be_secret = is_unknown or name == "api_key"
+        value = "" if may_be_secret else f" = {problem['input']!r}"
         raise StartupError(f"Bad setting {name}{value}: {reason}.") from error
 
 

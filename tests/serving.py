@@ -88,14 +88,18 @@ def file_bytes(picture, kind="PNG", **options):
     return buffer.getvalue()
 
 
+def data_url(media_type, data):
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
 def image(picture, detail="auto"):
     data = picture if isinstance(picture, bytes) else file_bytes(picture)
-    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    url = data_url("image/png", data)
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def file(data, **fields):
-    url = f"data:application/pdf;base64,{base64.b64encode(data).decode()}"
+    url = data_url("application/pdf", data)
     return {"type": "file", "file": {"file_data": url, "filename": "a.pdf", **fields}}
 
 

@@ -1,7 +1,6 @@
 """The playground, in Chromium."""
 
 import asyncio
-import base64
 import json
 import os
 import random
@@ -18,7 +17,7 @@ from browsing import DESKTOP, PHONE, QUIET, Playground
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from puppet import Puppet
-from serving import file_bytes, text, wait_until
+from serving import data_url, file_bytes, text, wait_until
 from starlette.requests import Request
 
 from sightserve.engines.contract import Delta
@@ -96,10 +95,6 @@ def pause_at(puppet, monkeypatch):
         return cancelled
 
     return pause_at
-
-
-def data_url(media_type, data):
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def run_copied(language, code, folder, **environment):

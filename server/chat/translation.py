@@ -1,4 +1,4 @@
-"""A chat request to a job."""
+"""A chat request to a brief."""
 
 from sightserve.engines.contract import Start
 from sightserve.engines.errors import RequestError

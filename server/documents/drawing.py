@@ -5,17 +5,30 @@ import hashlib
 import os
 import signal
 from asyncio.subprocess import Process
+from collections.abc import Hashable
 from contextlib import suppress
+from typing import NamedTuple
 
 from sightserve.engines import pipes
 from sightserve.engines.errors import RequestError
+from sightserve.engines.prompt import Detail
 from sightserve.engines.recent import Recent
-from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, kind_of
+from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, Task, kind_of
 
 NUM_CORES = len(os.sched_getaffinity(0))
 MAX_PROCESSES = NUM_CORES + 2  # some to spare, for while others hang
 CACHE_BYTES = 64 << 20
 OUT_OF_TIME = (-signal.SIGPROF, -signal.SIGALRM)
+
+
+class Document(NamedTuple):
+    data: bytes
+    detail: Detail
+    key: Hashable
+
+    @classmethod
+    def of(cls, data: bytes, detail: Detail, cache_scope: str) -> "Document":
+        return cls(data, detail, (cache_scope, detail, hashlib.sha256(data).digest()))
 
 
 class Drawing:
@@ -24,10 +37,9 @@ class Drawing:
         self._idle: list[Process] = []
         self._recent = Recent[Pages](CACHE_BYTES)
 
-    async def remembered(self, order: Order, cache_scope: str) -> Pages:
-        digest = await asyncio.to_thread(lambda: hashlib.sha256(order.data).digest())
-        key = cache_scope, order.task, order.detail, digest
-        pages = self._recent.get(key) or await self.carry_out(order)
+    async def remembered(self, task: Task, document: Document) -> Pages:
+        key = task, document.key
+        pages = self._recent.get(key) or await self.carry_out(Order(task, document.data, document.detail))
         self._recent.put(key, pages, sum(map(len, pages.files)) + 1000 * len(pages.sizes))
         return pages
 

@@ -8,13 +8,14 @@ from PIL import TiffImagePlugin
 from sightserve.engines.prompt import Detail, Size
 
 Kind = Literal["PDF", "TIFF", "picture"]
+Task = Literal["measure", "draw", "preview"]
 SECONDS_PER_PAGE = 10  # of processor time, so that a busy machine refuses nothing
 # Viewers allow a kilobyte before the header. Pictures and archives that merely hold one have zeros there.
 _PDF_START = re.compile(rb"[^\0]{0,1024}%PDF-")
 
 
 class Order(NamedTuple):
-    task: Literal["measure", "draw", "preview"]
+    task: Task
     data: bytes
     detail: Detail
 

@@ -5,7 +5,6 @@ import resource
 import signal
 import warnings
 from contextlib import closing
-from functools import partial
 from typing import Protocol
 
 from PIL import Image
@@ -26,7 +25,7 @@ PATIENCE = 12  # times as long by the clock, for a hang that uses no processor
 PREVIEW_PAGES, PREVIEW_SIZE = 8, (1024, 1024)
 
 
-class Document(Protocol):
+class Paged(Protocol):
     def __len__(self) -> int: ...
 
     def size(self, index: int) -> Size: ...
@@ -51,22 +50,18 @@ def carry_out(order: Order) -> Pages:
         raise RequestError(message, code="invalid_document") from error
 
 
-def _pages(document: Document, order: Order) -> Pages:
+def _pages(document: Paged, order: Order) -> Pages:
     pages = Pages([document.size(index) for index in range(len(document))], [])
     wanted = {"measure": 0, "draw": MAX_PAGES, "preview": PREVIEW_PAGES}[order.task]
-    is_small = (
-        len(document) == 1 or sum(width * height for width, height in pages.sizes) <= MAX_UNPACKED_PIXELS
-    )
-    as_file = (
-        _preview
-        if order.task == "preview"
-        else partial(_saved, kind="BMP" if is_small else "PNG", compress_level=1)
-    )
+    num_pixels = sum(width * height for width, height in pages.sizes)
+    kind = "BMP" if len(document) == 1 or num_pixels <= MAX_UNPACKED_PIXELS else "PNG"
     for index in range(min(len(document), wanted)):
         _allow(SECONDS_PER_PAGE)
         picture = document.picture(index)
         _allow(SECONDS_PER_PAGE)
-        pages.files.append(as_file(picture))
+        pages.files.append(
+            _preview(picture) if order.task == "preview" else _saved(picture, kind, compress_level=1)
+        )
         if sum(map(len, pages.files)) > MAX_DRAWN_BYTES:
             message = f"The pages come to more than {MAX_DRAWN_BYTES >> 20} MB as pictures. Split the file."
             raise RequestError(message, code="image_too_large")

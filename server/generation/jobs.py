@@ -21,6 +21,9 @@ class Brief:
     conversation: Conversation
     blank: Request
 
+    def __post_init__(self) -> None:
+        check_confidence(self.blank, self.conversation.toolbox is not None)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -45,7 +48,6 @@ def check_confidence(request: Request, has_tools: bool = False) -> None:
 class Planner:
     def __init__(self, brief: Brief, media: Loaded, writer: PromptWriter) -> None:
         conversation, blank = brief.conversation, brief.blank
-        check_confidence(blank, conversation.toolbox is not None)
         self._conversation = conversation
         self._blank = replace(blank, starts_at=conversation.starts_at)
         self._writer = writer

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 from sightserve.engines.contract import ModelInfo
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Media
-from sightserve.server.documents.drawing import Drawing
-from sightserve.server.documents.orders import Order, kind_of
+from sightserve.server.documents.drawing import Document, Drawing
+from sightserve.server.documents.orders import kind_of
 from sightserve.server.errors import blaming
 from sightserve.server.generation.messages import Loaded, MediaPart, Message
 from sightserve.server.storage.files import Files
@@ -25,17 +25,19 @@ class MediaLoader:
     async def load(self, messages: list[Message], cache_scope: str) -> Loaded:
         parts = [part for message in messages for part in message.parts if isinstance(part, MediaPart)]
         contents = await asyncio.to_thread(self._read, parts) if parts else {}
-        documents = {part: data for part, data in contents.items() if kind_of(data) != "picture"}
+        documents = {
+            part: await asyncio.to_thread(Document.of, data, part.detail, cache_scope)
+            for part, data in contents.items()
+            if kind_of(data) != "picture"
+        }
         room = self._info.context_length
-        for part, data in documents.items():  # all are measured first, so that none is drawn in vain
+        for part, document in documents.items():  # all are measured first, so that none is drawn in vain
             with blaming({"": part.param}):
-                room -= await self._count_tokens(Order("measure", data, part.detail), cache_scope, room)
+                room -= await self._count_tokens(document, room)
         files = {part: [data] for part, data in contents.items()}
-        for part, data in documents.items():
+        for part, document in documents.items():
             with blaming({"": part.param}):
-                files[part] = (
-                    await self._drawing.remembered(Order("draw", data, part.detail), cache_scope)
-                ).files
+                files[part] = (await self._drawing.remembered("draw", document)).files
         return {
             part: [Media(part.modality.resolved, file, part.detail) for file in files[part]] for part in parts
         }
@@ -49,22 +51,23 @@ class MediaLoader:
                 if not part.is_stored:
                     contents[part] = _decode(part)
                     continue
-                room -= self._files.get(part.source)["bytes"]
+                stored = self._files.get(part.source)
+                room -= stored["bytes"]
                 if room < 0:
                     message = f"The files of one request may come to {MAX_STORED_BYTES >> 20} MB at most."
                     raise RequestError(message, code="image_file_too_large")
-                with self._files.open(part.source) as file:
+                with self._files.open(stored) as file:
                     contents[part] = file.read()
         return contents
 
-    async def _count_tokens(self, order: Order, cache_scope: str, room: int) -> int:
-        sizes = (await self._drawing.remembered(order, cache_scope)).sizes
-        totals = list(accumulate(self._info.picture_tokens(size, order.detail) for size in sizes))
+    async def _count_tokens(self, document: Document, room: int) -> int:
+        sizes = (await self._drawing.remembered("measure", document)).sizes
+        totals = list(accumulate(self._info.picture_tokens(size, document.detail) for size in sizes))
         if totals[-1] >= room:
             raise RequestError(
-                f"The {kind_of(order.data)} has too many pages: its {len(sizes)} take {totals[-1]} tokens, "
-                f"and the context of {self._info.context_length} has room for {bisect_left(totals, room)} "
-                "at most. Split it, or ask for less 'detail'.",
+                f"The {kind_of(document.data)} has too many pages: its {len(sizes)} take {totals[-1]} "
+                f"tokens, and the context of {self._info.context_length} has room for "
+                f"{bisect_left(totals, room)} at most. Split it, or ask for less 'detail'.",
                 code="too_many_pages",
             )
         return totals[-1]

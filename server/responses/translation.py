@@ -1,4 +1,4 @@
-"""A request for a response, to a job."""
+"""A request for a response, to a brief."""
 
 from sightserve.server.generation.constraints import constraint_of, schema_in
 from sightserve.server.generation.jobs import Brief

@@ -99,12 +99,12 @@ class Files:
             raise _missing(file_id)
         return _object(row)
 
-    def open(self, file_id: str) -> BinaryIO:
+    def open(self, stored: FileObject) -> BinaryIO:
         with reporting_disk_faults():
             try:
-                return self.path(self.get(file_id)["id"]).open("rb")
+                return self.path(stored["id"]).open("rb")
             except FileNotFoundError as error:  # deleted just now
-                raise _missing(file_id) from error
+                raise _missing(stored["id"]) from error
 
     def path(self, file_id: str) -> Path:
         """Only for an id that the server made or looked up."""

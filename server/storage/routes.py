@@ -1,6 +1,5 @@
 """`/v1/files`."""
 
-import os
 from collections.abc import Iterator
 from typing import Annotated, BinaryIO, Literal
 from urllib.parse import quote
@@ -47,13 +46,15 @@ def router(files: Files) -> APIRouter:
 
     @routes.get("/{file_id}/content", response_class=StreamingResponse)
     def get_file_content(file_id: str) -> StreamingResponse:
-        name, file = files.get(file_id)["filename"], files.open(file_id)
+        stored = files.get(file_id)
         headers = {  # never a page of ours, whatever was uploaded
-            "content-disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}",
-            "content-length": str(os.fstat(file.fileno()).st_size),
+            "content-disposition": f"attachment; filename*=UTF-8''{quote(stored['filename'], safe='')}",
+            "content-length": str(stored["bytes"]),
             "x-content-type-options": "nosniff",
         }
-        return StreamingResponse(_chunks(file), headers=headers, media_type="application/octet-stream")
+        return StreamingResponse(
+            _chunks(files.open(stored)), headers=headers, media_type="application/octet-stream"
+        )
 
     @routes.delete("/{file_id}")
     def delete_file(file_id: str) -> Deletion:
