@@ -13,6 +13,7 @@ from numba import njit, prange, types
 from sightserve.engines.tiles import Indices
 from sightserve.engines.torch.int8 import attention, linear
 from sightserve.engines.torch.int8.attention import Places, Scratch
+from sightserve.engines.torch.int8.kernel_cache import with_checked_cache
 from sightserve.engines.torch.int8.vectors import I32, ROWS, Operation, Value, call, kernel, primitive
 
 ROUND, MULTIPLY, FILE, ATTEND = range(4)
@@ -123,7 +124,8 @@ def _compiled(version: int) -> Operation:
             _work(np.int64(thread), stages, linears, attentions, places_, scratch_, counters)
         return version
 
-    return execute
+    checked: Operation = with_checked_cache(execute)
+    return checked
 
 
 execute = _compiled(
