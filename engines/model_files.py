@@ -1,10 +1,10 @@
 """Finding a model's folder, and reading its settings."""
 
 import json
-import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -22,8 +22,6 @@ SETTINGS_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-
-log = logging.getLogger(__name__)
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
@@ -44,11 +42,23 @@ def is_onnx_folder(folder: Path) -> bool:
     return (folder / GENAI_CONFIG).exists()
 
 
+def inside_folder(name: str) -> str:
+    """For a path that one of a model's files gives."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or ":" in name:
+        raise ValueError("the path must stay inside the model's folder")
+    return str(path)
+
+
 def weight_files(folder: Path) -> list[Path]:
-    if index := read_json(folder / "model.safetensors.index.json", optional=True):
-        files = [folder / name for name in sorted(set(index["weight_map"].values()))]
-    else:
-        files = [folder / "model.safetensors"]
+    index_file, files = folder / "model.safetensors.index.json", [folder / "model.safetensors"]
+    if index := read_json(index_file, optional=True):
+        try:
+            files = [folder / inside_folder(name) for name in sorted(set(index["weight_map"].values()))]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise StartupError(
+                f"{index_file} needs a weight_map that names only files inside the model's folder."
+            ) from error
     for file in files:
         if not file.is_file():
             raise StartupError(f"{file} is missing. Weights are read from safetensors files only.")
@@ -66,40 +76,37 @@ def open_weights(path: Path, framework: str) -> Iterator[Any]:
 
 def stored_precision(folder: Path) -> str | None:
     """The type of a checkpoint's matrices, if they all have the same, spelt as `--precision` does."""
-    kinds = set()
+    kinds = {kind for _, kind, _ in _matrices(folder)}
+    return {"BF16": "bf16", "F32": "fp32"}.get(kinds.pop()) if len(kinds) == 1 else None
+
+
+def num_layer_weights(folder: Path) -> int:
+    """Those that every path holds in its own precision, unlike embeddings and heads."""
+    return sum(size for name, _, size in _matrices(folder) if ".layers." in name)
+
+
+def _matrices(folder: Path) -> Iterator[tuple[str, str, int]]:
+    """The name, type and number of weights of each."""
     for path in weight_files(folder):
         with open_weights(path, "numpy") as file:
-            tensors = map(file.get_slice, file.keys())
-            kinds |= {tensor.get_dtype() for tensor in tensors if len(tensor.get_shape()) > 1}
-    return {"BF16": "bf16", "F32": "fp32"}.get(kinds.pop()) if len(kinds) == 1 else None
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_slice(name)
+                if len(shape := tensor.get_shape()) > 1:
+                    yield name, tensor.get_dtype(), math.prod(shape)
 
 
 def locate(model: str, data_dir: Path) -> Path:
     """A local folder as it is; `owner/name` or `owner/name/sub/folder` by way of Hugging Face."""
     if folder := local_folder(model):
         return folder
-    parts = model.split("/")
-    if len(parts) < 2 or parts[0] in ("", ".", "..", "~"):
-        raise StartupError(f"'{model}' is not a preset, a folder or a Hugging Face id such as owner/name.")
-    repository, subfolder = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:] if part)
-    log.info("Fetching %s", model)
-    settings = ["*.json", "*.jinja"]
-    if not is_onnx_folder(_download(repository, subfolder, settings)):
-        return _download(repository, subfolder, ["model*.safetensors"])
-    # The hub's cache holds links, and ONNX Runtime refuses weights whose link leaves the graph's folder.
-    own_copy = data_dir.expanduser() / "downloads" / repository
-    return _download(repository, subfolder, [*settings, "*.onnx", "*data"], own_copy)
-
-
-def _download(repository: str, subfolder: str, patterns: list[str], into: Path | None = None) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and local folders do without it
-
-    wanted, deeper = [subfolder + pattern for pattern in patterns], f"{subfolder}*/*"
-    try:
-        root = snapshot_download(repository, local_dir=into, allow_patterns=wanted, ignore_patterns=deeper)
-    except (OSError, ValueError) as error:
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+    if "://" in model:  # not repeated, since it may hold a password
         raise StartupError(
-            f"'{repository}' is no local folder, and cannot be downloaded: {reason}"
-        ) from error
-    return Path(root) / subfolder
+            "Models are not loaded from URLs: give a folder, or a Hugging Face id such as owner/name."
+        )
+    if Path(model).expanduser().is_file():
+        raise StartupError(
+            f"{model} is a file: give the folder of a safetensors checkpoint or an ONNX model."
+        )
+    from sightserve.engines.hub.fetching import fetch  # slow to import, and local folders do without it
+
+    return fetch(model, data_dir.expanduser() / "downloads")

@@ -1,6 +1,6 @@
 """`genai_config.json`, read strictly: whatever we could not honour is refused, by name."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,18 +15,11 @@ from pydantic import (
 )
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.model_files import GENAI_CONFIG, read_json
+from sightserve.engines.model_files import GENAI_CONFIG, inside_folder, read_json
 
 
 def refusal(key: str, reason: str) -> StartupError:
     return StartupError(f"{GENAI_CONFIG}: cannot honour '{key}': {reason}.")
-
-
-def _inside_folder(name: str) -> str:
-    path = PurePosixPath(name.replace("\\", "/"))
-    if path.is_absolute() or ".." in path.parts or ":" in name:
-        raise ValueError("the path must stay inside the model's folder")
-    return str(path)
 
 
 def _merged(objects: Any) -> Any:
@@ -50,7 +43,7 @@ class Section(BaseModel):
 
 
 class Graph(Section):
-    filename: Annotated[str, AfterValidator(_inside_folder)]
+    filename: Annotated[str, AfterValidator(inside_folder)]
     session_options: dict[str, Any] | None = None
     run_options: dict[str, str] | None = None
 
@@ -96,7 +89,7 @@ class DecoderOutputs(Section):
 
 
 class Decoder(Graph):
-    filename: Annotated[str, AfterValidator(_inside_folder)] = ""
+    filename: Annotated[str, AfterValidator(inside_folder)] = ""
     hidden_size: PositiveInt
     head_size: PositiveInt
     num_attention_heads: PositiveInt | None = None
