@@ -11,6 +11,7 @@ from sightserve.engines.devices import find_gpu
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
 from sightserve.engines.families.base import Family
+from sightserve.engines.memory import noticing_shortage
 from sightserve.engines.model_files import is_onnx_folder, locate
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.choosing import prepare
@@ -21,6 +22,10 @@ from sightserve.engines.tiles import Span
 log = logging.getLogger(__name__)
 
 
+@noticing_shortage(
+    "loading the model",
+    "free some, use a smaller model, or lower --precision, --kv-cache-mb or --max-sequences",
+)
 def load_model(options: EngineOptions) -> tuple[Family, Runner]:
     started = time.monotonic()
     folder = locate(options.model, options.data_dir)
@@ -29,11 +34,13 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
         prepared, options = prepare(folder, options, find_gpu(options))
     elif options.engine == "torch":
         raise StartupError(f"{folder} holds an ONNX model, which --engine torch cannot run.")
-    runner, family = open_runner(folder, prepared, options), family_of(folder)
-    release_free_pages()
-    reuse_large_buffers()
     try:
+        runner, family = open_runner(folder, prepared, options), family_of(folder)
+        release_free_pages()
+        reuse_large_buffers()
         _warm_up(family, runner)
+    except StartupError:
+        raise
     except Exception as error:  # some settings show as wrong only when the weights meet them
         raise StartupError(f"The model in {folder} does not run as its config describes: {error}") from error
     traits, seconds = runner.traits, time.monotonic() - started

@@ -139,6 +139,13 @@ def with_decoder_options(graph: config.Graph, decoder: config.Decoder) -> config
     )
 
 
+def stored_bytes(folder: Path, settings: GenaiConfig) -> int:
+    """Of the decoder's graphs, and of their weights where those are named as usual."""
+    names = {graph.filename for graph in _graphs(settings.model).values()}
+    files = [folder / f"{name}{suffix}" for name in names for suffix in ("", ".data", "_data")]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
 def _graphs(model: config.Model) -> dict[str, config.Graph]:
     """By their place in the config. A single graph is a pipeline of one."""
     decoder = model.decoder

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.kv_memory import KVShape, plan_limits
+from sightserve.engines.memory import require_room
 from sightserve.engines.model_files import read_json
 from sightserve.engines.onnx.calls import (
     MAX_PADDED_TOKENS,
@@ -15,7 +16,7 @@ from sightserve.engines.onnx.calls import (
 from sightserve.engines.onnx.config import GenaiConfig, refusal
 from sightserve.engines.onnx.kv import BoundKV
 from sightserve.engines.onnx.manifest import Manifest
-from sightserve.engines.onnx.pipeline import Pipeline, with_decoder_options
+from sightserve.engines.onnx.pipeline import Pipeline, stored_bytes, with_decoder_options
 from sightserve.engines.onnx.sessions import Session, has_cuda
 from sightserve.engines.onnx.vision import VisionStage
 from sightserve.engines.options import EngineOptions
@@ -30,6 +31,9 @@ class OnnxRunner:
         settings, manifest = GenaiConfig.read(folder), Manifest.read(folder)
         model, decoder = settings.model, settings.model.decoder
         device: str | None = "cuda" if runs_on_cuda(options) else "cpu"
+        if device == "cpu":
+            # Only half, since an embedding table can stay on the disk.
+            require_room(stored_bytes(folder, settings) / 2, None)
         if options.device == "auto" and not (manifest and device == "cuda"):
             device = None  # the folder's own providers; our exports name none, to suit any machine
         self._pipeline = pipeline = Pipeline(folder, settings, device)
@@ -92,7 +96,8 @@ class OnnxRunner:
 def runs_on_cuda(options: EngineOptions) -> bool:
     if options.device == "cuda" and not has_cuda():
         raise StartupError(
-            "--device cuda was asked for, but ONNX Runtime finds no CUDA device. It needs sightserve[gpu]."
+            "--device cuda was asked for, but ONNX Runtime finds no CUDA device: "
+            "check the NVIDIA driver and that sightserve[gpu] is installed, or use --device cpu."
         )
     return options.device != "cpu" and has_cuda()
 

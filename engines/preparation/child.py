@@ -1,13 +1,18 @@
 """Runs a job in a process of its own, which takes torch and the job's memory away with it."""
 
+import errno
 import os
 import pkgutil
+import signal
 import subprocess
 import threading
 from typing import Any
 
 from sightserve.engines import pipes
 from sightserve.engines.errors import StartupError
+from sightserve.engines.memory import MemoryShortage, noticing_shortage
+
+_ADVICE = "free some, use a smaller model, or name a low --precision, which needs no check"
 
 
 def run_in_child(function: str, *arguments: object) -> Any:
@@ -15,11 +20,18 @@ def run_in_child(function: str, *arguments: object) -> Any:
     command, pipe = pipes.child_command(__name__), subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=pipes.child_environment()) as child:
         assert child.stdin and child.stdout
-        pipes.send(child.stdin, (function, arguments))
-        outcome = pipes.receive(child.stdout)
-    if not isinstance(outcome, list):
-        raise outcome or StartupError(f"Preparing the model ended with status {child.returncode}.")
-    return outcome[0]
+        try:
+            pipes.send(child.stdin, (function, arguments))
+            outcome = pipes.receive(child.stdout)
+        except KeyboardInterrupt:
+            child.kill()  # it must stop writing before its folder is cleared away
+            child.wait()
+            raise
+    if isinstance(outcome, list):
+        return outcome[0]
+    if not outcome and child.returncode == -signal.SIGKILL:
+        raise MemoryShortage(f"Preparing the model was killed, most likely for lack of memory: {_ADVICE}.")
+    raise outcome or StartupError(f"Preparing the model ended with status {child.returncode}.")
 
 
 def _do_job() -> None:
@@ -32,11 +44,16 @@ def _do_job() -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
-        pipes.send(outbound, [pkgutil.resolve_name(f"sightserve.engines.{function}")(*arguments)])
+        with noticing_shortage("preparing the model", _ADVICE):
+            pipes.send(outbound, [pkgutil.resolve_name(f"sightserve.engines.{function}")(*arguments)])
     except StartupError as error:
         pipes.send(outbound, error)
     except Exception as error:  # some settings show as wrong only when the weights meet them
-        pipes.send(outbound, StartupError(f"The model cannot be prepared: {error}."))
+        # The parent knows which folder a full disk is about.
+        is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        pipes.send(
+            outbound, error if is_disk_full else StartupError(f"The model cannot be prepared: {error}.")
+        )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from pathlib import Path
 from sightserve.engines import processor
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
-from sightserve.engines.model_files import is_onnx_folder, stored_precision
+from sightserve.engines.memory import MemoryShortage, require_room
+from sightserve.engines.model_files import is_onnx_folder, num_layer_weights, stored_precision
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.child import run_in_child
 from sightserve.engines.preparation.paths import (
@@ -18,10 +19,12 @@ from sightserve.engines.preparation.paths import (
     has_onnx_runtime,
     require_onnx_runtime,
 )
-from sightserve.engines.preparation.store import Store, appearing_whole
+from sightserve.engines.preparation.store import Store
 from sightserve.engines.preparation.verdicts import Verdict
+from sightserve.engines.whole_folders import make_whole
 
 VERDICT = "verdict.json"
+WEIGHT_BYTES = {"fp32": 4, "bf16": 2, "int8": 1, "int4": 0.5}
 
 log = logging.getLogger(__name__)
 
@@ -34,38 +37,48 @@ def prepare(checkpoint: Path, options: EngineOptions, gpu: Gpu | None) -> tuple[
     *on_trial, last = candidates(options, gpu)
     machine = "cuda" if gpu else processor.signature()
     for path in on_trial:
+        if not gpu:
+            _require_room(checkpoint, path)
         try:
             is_own_type = path.precision == stored_precision(checkpoint)
             if is_own_type or _accepts(path, _verdict(store, path, options, machine)):
                 return _prepared(store, path), path.applied_to(options)
+        except MemoryShortage:
+            raise
         except StartupError as error:
             log.warning("%s could not be checked: %s Taking the next precision up.", path, error)
+    if not gpu:
+        _require_room(checkpoint, last)
     return _prepared(store, last), last.applied_to(options)
 
 
 def export(checkpoint: Path, folder: Path, options: EngineOptions) -> None:
     if is_onnx_folder(checkpoint):
         raise StartupError(f"{checkpoint} is already an ONNX model.")
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise StartupError(f"{folder} already exists and is not an empty folder.")
     family_of(checkpoint)
     gpu = Gpu(has_bf16=False) if options.device == "cuda" else None
     *on_trial, last = candidates(options.model_copy(update={"engine": "onnx"}), gpu)
+
+    def fill(partial: Path) -> None:
+        for path in on_trial:
+            if not has_onnx_runtime():
+                raise StartupError("Checking int8 needs sightserve[cpu]. Install it, or name a --precision.")
+            _export(checkpoint, partial, path)
+            if _accepts(path, _check(checkpoint, partial, path, options)):
+                return
+            shutil.rmtree(partial)
+            partial.mkdir()
+        _export(checkpoint, partial, last)
+
     try:
-        with appearing_whole(folder.resolve()) as partial:
-            for path in on_trial:
-                if not has_onnx_runtime():
-                    raise StartupError(
-                        "Checking int8 needs sightserve[cpu]. Install it, or name a --precision."
-                    )
-                _export(checkpoint, partial, path)
-                if _accepts(path, _check(checkpoint, partial, path, options)):
-                    return
-                shutil.rmtree(partial)
-                partial.mkdir()
-            _export(checkpoint, partial, last)
+        if not make_whole(folder.resolve(), fill):
+            raise StartupError(f"{folder} already exists and is not an empty folder.")
     except OSError as error:
-        raise StartupError(f"Cannot write {folder}: {error.strerror}.") from error
+        raise StartupError(f"Cannot write {folder}: {error.strerror}. Name another folder.") from error
+
+
+def _require_room(checkpoint: Path, path: ComputePath) -> None:
+    require_room(num_layer_weights(checkpoint) * WEIGHT_BYTES[path.precision], path.precision)
 
 
 def _prepared(store: Store, path: ComputePath) -> Path | None:
@@ -80,6 +93,7 @@ def _prepared(store: Store, path: ComputePath) -> Path | None:
 
 
 def _export(checkpoint: Path, folder: Path, path: ComputePath) -> None:
+    _require_room(checkpoint, path)
     log.info("Exporting in %s", path.precision)
     run_in_child("onnx.export.folder:write_folder", checkpoint, folder, path.precision)
 
