@@ -1,13 +1,23 @@
 """Finding out whether to compute on a GPU, without loading a library where there is plainly none."""
 
+import logging
+
 from sightserve.engines import processor
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.paths import Gpu, has_onnx_runtime, require_onnx_runtime
+
+log = logging.getLogger(__name__)
 
 
 def find_gpu(options: EngineOptions) -> Gpu | None:
     if options.device == "cpu" or (options.device == "auto" and not processor.may_have_gpu()):
         return None
+    if not (gpu := _usable_gpu(options)):
+        log.warning("Running on the CPU: there is a GPU driver, but the engine finds no CUDA device.")
+    return gpu
+
+
+def _usable_gpu(options: EngineOptions) -> Gpu | None:
     if options.engine == "onnx" or (options.engine == "auto" and options.precision in ("int8", "int4")):
         if options.device == "auto" and not has_onnx_runtime():
             return None

@@ -1,5 +1,6 @@
 """ONNX Runtime sessions, opened as a config's `session_options` ask."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,15 @@ _OLD_ENTRIES = {
     "enable_quant_qdq_cleanup": "session.enable_quant_qdq_cleanup",
     "use_env_allocators": "session.use_env_allocators",
 }
-_UNSAFE = (
-    "custom_ops_library",
-    "ep_context",
-    "ep.context",
-    "session.optimized_model",
-    "session.model_external",
+# Settings that name a file, write one, load native code or give an address in memory. Each release brings
+# more, so they are known by their words.
+_UNSAFE = re.compile(
+    r"(?<![a-z])(file(name|path)?|paths?|dir|folder|root|lib(rary)?|dump|profiling|compute_stream)(?![a-z])"
+    r"|ep[._]context|optimized_model|model_external|gpu_external|cache_enable|model_format|moe\.offload"
+    r"|debug_layout|partitioning_settings",
+    re.IGNORECASE,
 )
+_FATAL = 4  # errors reach us as exceptions, which the runtime would also log
 
 
 class Session:
@@ -48,6 +51,8 @@ class Session:
             settings.pop("provider_options", []), device, f"{key}.session_options.provider_options"
         )
         options = _options(settings, f"{key}.session_options")
+        _refuse_unsafe(graph.run_options or {}, f"{key}.run_options")
+        ort.set_default_logger_severity(_FATAL)
         if not (folder / graph.filename).is_file():
             raise refusal(f"{key}.filename", f"there is no file {graph.filename}")
         try:
@@ -55,10 +60,16 @@ class Session:
                 folder / graph.filename, options, providers, enable_fallback=0
             )
         except Exception as error:  # the runtime's errors share no base class
+            if re.search("escapes model directory|Absolute path not allowed", str(error), re.IGNORECASE):
+                raise StartupError(
+                    f"{graph.filename} keeps weights outside its folder: copy them in, without links."
+                ) from error
+            if re.search("CUDA failure|CUDNN failure|CUBLAS failure", str(error)):
+                raise _did_not_start(CUDA) from error
             raise StartupError(f"ONNX Runtime cannot load {graph.filename}: {error}") from error
         # A provider that fails to start is replaced by the CPU without an error.
         if self.runtime.get_providers()[0] != providers[0][0]:
-            raise StartupError(f"{graph.filename} was to run on {providers[0][0]}, which did not start.")
+            raise _did_not_start(providers[0][0])
         self.device = "cuda" if providers[0][0] == CUDA else "cpu"
         self.inputs = {value.name: value for value in self.runtime.get_inputs()}
         self.outputs = [value.name for value in self.runtime.get_outputs()]
@@ -82,6 +93,19 @@ def has_cuda() -> bool:
     return CUDA in ort.get_available_providers() and Path("/dev/nvidiactl").exists()
 
 
+def _did_not_start(provider: str) -> StartupError:
+    return StartupError(
+        f"ONNX Runtime could not start {provider.removesuffix('ExecutionProvider')}: "
+        "install the driver and libraries that its version needs, or use --device cpu."
+    )
+
+
+def _refuse_unsafe(settings: dict[str, Any], key: str) -> None:
+    for name, value in settings.items():
+        if value and _UNSAFE.search(name):
+            raise refusal(f"{key}.{name}", "a model folder may not load native code, or name or write files")
+
+
 def _providers(listed: Any, device: str | None, key: str) -> list[tuple[str, dict[str, str]]]:
     if not (isinstance(listed, list) and all(isinstance(entry, dict) for entry in listed)):
         raise refusal(key, "it should be a list of objects")
@@ -92,6 +116,7 @@ def _providers(listed: Any, device: str | None, key: str) -> list[tuple[str, dic
     for name, options in named.items():
         if name not in available:
             raise refusal(key, f"this ONNX Runtime has no provider '{name}'")
+        _refuse_unsafe(options, key)
         if str(options.get("enable_cuda_graph", "0")) != "0":
             raise refusal(f"{key}.enable_cuda_graph", "steps vary in shape")
     return [(available[name], options) for name, options in (named | {"cpu": named.get("cpu", {})}).items()]
@@ -103,27 +128,27 @@ def _short(provider: str) -> str:
 
 def _options(settings: dict[str, Any], key: str) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = _FATAL
     options.enable_mem_pattern = False  # a pattern is kept for each shape, and steps vary in shape
     # Each session has its own threads, which would otherwise spin on while the next stage needs the cores.
     entries = {"session.force_spinning_stop": "1"}
+    entries["session.load_model_format"] = "ONNX"  # or a file's name could choose the runtime's other parser
     if isinstance(settings.get("config_entries"), dict):
         settings = settings.pop("config_entries") | settings
+    _refuse_unsafe(settings, key)
     for name, value in settings.items():
-        if name.startswith(_UNSAFE) and value:
-            raise refusal(f"{key}.{name}", "a model folder may not load native code or name other files")
+        if _UNSAFE.search(name):
+            continue  # it is switched off
         try:
             if name in _ATTRIBUTES:
                 setattr(options, _ATTRIBUTES[name], value)
             elif name == "graph_optimization_level":
                 options.graph_optimization_level = ort.GraphOptimizationLevel.__members__[value]
-            elif name == "enable_profiling":
-                options.enable_profiling, options.profile_file_prefix = True, Path(value).name
             elif name in _OLD_ENTRIES:
                 entries[_OLD_ENTRIES[name]] = str(int(value))
             elif isinstance(value, str):
                 entries[name] = value
-            elif not name.startswith(_UNSAFE):
+            else:
                 raise TypeError
         except (TypeError, KeyError, ValueError) as error:
             raise refusal(f"{key}.{name}", f"{value!r} is not a valid value") from error

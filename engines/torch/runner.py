@@ -101,7 +101,10 @@ def _to_host(tensor: Tensor) -> Floats:
 def choose_device(options: EngineOptions) -> torch.device:
     has_cuda = options.device != "cpu" and torch.cuda.is_available()
     if options.device == "cuda" and not has_cuda:
-        raise StartupError("--device cuda was asked for, but torch finds no CUDA device.")
+        raise StartupError(
+            "--device cuda was asked for, but torch finds no CUDA device: "
+            "check the NVIDIA driver and that torch is a CUDA build, or use --device cpu."
+        )
     return torch.device("cuda" if has_cuda else "cpu")
 
 
