@@ -1,5 +1,6 @@
 """What the server may ask of an engine, and what it hears back. All of it is plain data."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -12,6 +13,17 @@ ConstraintKind = Literal["json", "regex", "choice", "grammar"]
 RawPrompt = str | list[int]  # text or token ids, in no chat format
 # Where an answer starts: in a turn opened for it, within a message that it continues, or after any text.
 Start = Literal["turn", "message", "text"]
+Tally = Literal[
+    "accepted_draft_tokens",
+    "drafted_tokens",
+    "engine_restarts",
+    "forced_tokens",
+    "mm_cache_hits",
+    "mm_cache_queries",
+    "num_preemptions",
+    "prefix_cache_hits",
+    "prefix_cache_queries",
+]
 PictureTokens = Callable[[Size, Detail], int]  # the positions that a picture would fill; must pickle
 
 
@@ -61,6 +73,7 @@ class Request:
     top_logprobs: int | None = None  # None is no logprobs at all
     spell_special_tokens: bool = False
     cache_scope: str = ""  # requests share cached work only within one scope
+    group: str = ""  # requests that one caller made in one go, which get one share of the engine
     priority: int = 0  # lower goes first
     is_background: bool = False  # runs only while nothing else wants the engine
     starts_at: Start = "turn"
@@ -112,6 +125,7 @@ class Finished:
     completion_tokens: int
     cached_tokens: int
     odds: list[Odds]
+    running_seconds: float  # since it first got a slot
 
 
 @dataclass(frozen=True)
@@ -157,7 +171,17 @@ class Engine(Protocol):
 
     @property
     def load(self) -> Load | None:
-        """None once the engine cannot serve."""
+        """None while the engine cannot serve."""
+
+    @property
+    def kv_usage(self) -> float:
+        """The share of the KV cache that running answers claim."""
+
+    @property
+    def totals(self) -> Counter[Tally]: ...
+
+    def check_ready(self) -> None:
+        """Raises `EngineDown` while `load` is None."""
 
     def generate(self, request: Request) -> AsyncIterator[Event]:
         """Submit a request at once. Its events end when every choice has finished, or on `Failed`."""

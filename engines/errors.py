@@ -1,7 +1,11 @@
 """Errors whose messages are written for users."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
+
+log = logging.getLogger(__name__)
 
 
 class StartupError(Exception):
@@ -19,6 +23,33 @@ class RequestError(Exception):
 
 class EngineError(Exception):
     """One request cannot be answered, through a fault of ours."""
+
+    @classmethod
+    def logged(cls, cause: Exception) -> Self:
+        """For an error that was not written for users, and so must not reach them."""
+        log.error("A request failed", exc_info=cause)
+        return cls("The server failed on this request. Its log has the details.")
+
+
+class EngineDown(EngineError):
+    def __init__(self, message: str, retry_seconds: float, was_alone: bool = False) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+        self.was_alone = was_alone  # the engine held no other request, so this one may be the cause
+
+    @classmethod
+    def for_good(cls) -> Self:
+        return cls("The server is shutting down.", retry_seconds=1)
+
+
+def cancelled() -> RequestError:
+    return RequestError("The request was cancelled.", code="cancelled")
+
+
+def too_long(context_length: int, reason: str, param: str) -> RequestError:
+    """Clients look for both the code and the opening words."""
+    message = f"This model's maximum context length is {context_length} tokens. {reason}"
+    return RequestError(message, param, "context_length_exceeded")
 
 
 @contextmanager

@@ -1,21 +1,23 @@
 """All the work on a request that can be done, and can fail, before it joins the step loop."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 
-from sightserve.engines.contract import Accepted, ModelInfo, Request
+from sightserve.engines.contract import Accepted, ModelInfo, RawPrompt, Request
 from sightserve.engines.decoding.choice import Choice, start_choices
 from sightserve.engines.decoding.opening import Writing
-from sightserve.engines.errors import RequestError
+from sightserve.engines.errors import RequestError, too_long
 from sightserve.engines.families.base import Family
+from sightserve.engines.picture_intake import PictureIntake
 from sightserve.engines.prompt import Prompt, Text
 from sightserve.engines.runner import Traits
-from sightserve.engines.tiles import TokenisedPrompt
+from sightserve.engines.tiles import Layout, TokenisedPrompt
 
 
 class Intake:
     def __init__(self, family: Family, traits: Traits) -> None:
         self._family = family
-        self._by_tile = traits.encodes_by_tile
+        self.pictures = PictureIntake(family, traits.encodes_by_tile)
         context_length = traits.limits.context_length
         vocabulary = family.vocabulary(traits.vocab_size)
         self._writing = Writing(
@@ -29,27 +31,35 @@ class Intake:
             family.picture_tokens(),
         )
 
-    def prepare(self, request: Request) -> tuple[Accepted, list[Choice]]:
+    def prepare(
+        self, request: Request, is_wanted: Callable[[], bool] = lambda: True
+    ) -> tuple[Accepted, list[Choice]]:
         self._check_ids(request.sampling.logit_bias, "logit_bias")
         self._check_ids(request.stopping.token_ids, "stop_token_ids")
-        prompt, limit = self._tokenise(request), self._writing.context_length
+        if isinstance(request.prompt, Prompt):
+            prompt, param = self._tokenise(request.prompt, request.cache_scope, is_wanted), "messages"
+        else:
+            prompt, param = self._tokenise_raw(request.prompt), "prompt"
         total, in_images = len(prompt.tokens), prompt.num_image_tokens
-        param = "messages" if isinstance(request.prompt, Prompt) else "prompt"
         if not total:
             raise RequestError("The prompt is empty.", param)
-        if total >= limit:
-            raise RequestError(
-                f"This model's maximum context length is {limit} tokens. The prompt takes at least {total} "
-                f"({total - in_images} of text, {in_images} of images), which leaves no room for an answer.",
-                param,
-                "context_length_exceeded",
-            )
+        self._check_length(total - in_images, in_images, param)
         return Accepted(total, in_images), start_choices(request, prompt, self._writing)
 
-    def _tokenise(self, request: Request) -> TokenisedPrompt:
-        prompt, vocabulary, limit = request.prompt, self._writing.vocabulary, self._writing.context_length
-        if isinstance(prompt, Prompt):
-            return self._family.tokenise(prompt, vocabulary, self._by_tile, limit, request.cache_scope)
+    def _tokenise(self, prompt: Prompt, scope: str, is_wanted: Callable[[], bool]) -> TokenisedPrompt:
+        vocabulary = self._writing.vocabulary
+        if len(prompt.blob_ids()) > 1:
+            text = self._family.tokenise(prompt, vocabulary, repeat(Layout()))
+            self._check_length(len(text.tokens), self.pictures.count_tokens(prompt, scope), "messages")
+        return self._family.tokenise(prompt, vocabulary, self.pictures.layouts(prompt, scope, is_wanted))
+
+    def _check_length(self, in_text: int, in_images: int, param: str) -> None:
+        if in_text + in_images >= (limit := self._writing.context_length):
+            size = f"at least {in_text + in_images} ({in_text} of text, {in_images} of images)"
+            raise too_long(limit, f"The prompt takes {size}, which leaves no room for an answer.", param)
+
+    def _tokenise_raw(self, prompt: RawPrompt) -> TokenisedPrompt:
+        vocabulary = self._writing.vocabulary
         if isinstance(prompt, str):
             prompt = vocabulary.encode([Text(prompt, typed=True)], as_document=True)
         self._check_ids(prompt, "prompt")

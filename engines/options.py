@@ -29,6 +29,7 @@ class EngineOptions(BaseModel):
     step_tokens: PositiveInt | None = Field(
         None, description="most tokens computed in one step; by default set by the model's size"
     )
+    step_timeout: PositiveInt = Field(300, description="seconds in one step, after which the engine has hung")
 
 
 def local_folder(model: str) -> Path | None:

@@ -1,6 +1,8 @@
 """Image files to upright RGB pixels, and pixels to tiles."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pillow_heif
@@ -29,10 +31,25 @@ _UPRIGHT: dict[object, Image.Transpose] = {
 
 
 def open_picture(data: bytes, name: str) -> Image.Image:
+    with _opened(data, name) as picture:
+        return upright_rgb(picture)
+
+
+def measure_pictures(files: dict[str, bytes]) -> list[Size]:
+    """As stored, before any rotation. The files come by their names."""
+    sizes = []
+    for name, data in files.items():
+        with _opened(data, name) as picture:
+            sizes.append(picture.size)
+    return sizes
+
+
+@contextmanager
+def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
     try:
         picture = Image.open(io.BytesIO(data), formats=FORMATS)
         check_size(picture.size, name)
-        return upright_rgb(picture)
+        yield picture
     except RequestError:
         raise
     except UnidentifiedImageError as error:

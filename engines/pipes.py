@@ -1,14 +1,17 @@
 """How our processes start and talk: pickles over inherited pipes, never over a port."""
 
 import asyncio
-import logging
+import ctypes
 import os
 import pickle
 import signal
 import sys
 from typing import IO, Any
 
+from sightserve.engines.logs import configure_logging
+
 _LENGTH_BYTES = 8
+_SET_PARENT_DEATH_SIGNAL = 1  # from prctl.h. The signal comes when the thread that started the child ends.
 
 _CHILD_ENVIRONMENT = {
     # glibc unmaps the heaps of any further arena as they empty, whatever `allocator` asks of it.
@@ -16,7 +19,6 @@ _CHILD_ENVIRONMENT = {
     # Pools that would only compete with the runner's.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
 
@@ -25,24 +27,17 @@ def child_command(module: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    return _CHILD_ENVIRONMENT | dict(os.environ)
-
-
-async def start_child(module: str) -> asyncio.subprocess.Process:
-    pipe = asyncio.subprocess.PIPE
-    return await asyncio.create_subprocess_exec(
-        *child_command(module), stdin=pipe, stdout=pipe, env=child_environment()
-    )
-
-
-def configure_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("sightserve").setLevel(logging.INFO)
+    return _CHILD_ENVIRONMENT | {
+        name: value for name, value in os.environ.items() if name != "SIGHTSERVE_API_KEY"
+    }
 
 
 def become_child() -> tuple[IO[bytes], IO[bytes]]:
     """Return the pipes from and to the parent. A child's life ends when the first one closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent decides
+    for to_whole_group in (signal.SIGINT, signal.SIGTERM):  # the parent may have requests to finish
+        signal.signal(to_whole_group, signal.SIG_IGN)
+    if sys.platform == "linux":  # even a child that hangs
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     configure_logging()
     inbound, outbound = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not land among the messages

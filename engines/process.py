@@ -1,76 +1,69 @@
-"""The server's handle on an engine that runs in a process of its own."""
+"""The server's handle on one life of the engine's process."""
 
 import asyncio
-import logging
+import signal
+from asyncio.subprocess import Process
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import suppress
+from typing import Self
 
 from sightserve.engines import pipes
-from sightserve.engines.contract import Event, Failed, Finished, Load, ModelInfo, Request
-from sightserve.engines.errors import EngineError, RequestError, StartupError
+from sightserve.engines.contract import Request
+from sightserve.engines.errors import StartupError
 from sightserve.engines.options import EngineOptions
-
-log = logging.getLogger(__name__)
-
-
-@asynccontextmanager
-async def start_engine(options: EngineOptions) -> AsyncIterator["EngineProcess"]:
-    """Enters once the model is loaded and warm."""
-    child = await pipes.start_child("sightserve.engines.worker")
-    assert child.stdin and child.stdout
-    listener = None
-    try:
-        child.stdin.write(pipes.pack(options))
-        greeting = await pipes.receive_async(child.stdout)
-        if not isinstance(greeting, ModelInfo):
-            raise greeting or StartupError(
-                f"The engine ended with status {await child.wait()} while loading."
-            )
-        engine = EngineProcess(greeting, child.stdin)
-        listener = asyncio.create_task(engine.listen(child.stdout))
-        yield engine
-    finally:
-        if listener:
-            listener.cancel()
-        child.stdin.close()
-        await child.wait()
+from sightserve.engines.reports import Ready, Report
 
 
 class EngineProcess:
-    def __init__(self, info: ModelInfo, outbound: asyncio.StreamWriter) -> None:
-        self.info = info
-        self.load: Load | None = Load()
-        self._outbound = outbound
-        self._queues: dict[str, asyncio.Queue[Event]] = {}
+    def __init__(self, child: Process, ready: Ready) -> None:
+        self.pid, self.ready, self._child = child.pid, ready, child
 
-    def generate(self, request: Request) -> AsyncIterator[Event]:
-        if self.load is None:
-            raise EngineError("The engine has stopped.")
-        queue = self._queues[request.id] = asyncio.Queue()
-        self._outbound.write(pipes.pack(request))
-        return self._events(request, queue)
+    @classmethod
+    async def start(cls, options: EngineOptions) -> Self:
+        """Returns once the model is loaded and warm."""
+        command, pipe = pipes.child_command("sightserve.engines.worker"), asyncio.subprocess.PIPE
+        child = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, env=pipes.child_environment()
+        )
+        assert child.stdin and child.stdout
+        try:
+            child.stdin.write(pipes.pack(options))
+            greeting = await pipes.receive_async(child.stdout)
+            if isinstance(greeting, Ready):
+                return cls(child, greeting)
+            raise greeting or StartupError(f"While loading, the engine {_fate(await child.wait())}.")
+        except BaseException:
+            await _end(child)
+            raise
 
-    def cancel(self, request_id: str) -> None:
-        if queue := self._queues.pop(request_id, None):
-            queue.put_nowait(Failed(RequestError("The request was cancelled.")))
-            self._outbound.write(pipes.pack(request_id))
+    def send(self, message: Request | str) -> None:
+        """A request, or the id of one to cancel. The step loop reports after any id, known or not."""
+        assert self._child.stdin
+        if not self._child.stdin.is_closing():
+            self._child.stdin.write(pipes.pack(message))
 
-    async def listen(self, inbound: asyncio.StreamReader) -> None:
-        while report := await pipes.receive_async(inbound):
-            self.load, events = report
-            for request_id, event in events:
-                if queue := self._queues.get(request_id):
-                    queue.put_nowait(event)
-        log.error("The engine has stopped. Restart the server.")
-        self.load = None
-        while self._queues:
-            self._queues.popitem()[1].put_nowait(Failed(EngineError("The engine has stopped.")))
+    async def reports(self) -> AsyncIterator[Report]:
+        assert self._child.stdout
+        while report := await pipes.receive_async(self._child.stdout):
+            yield report
 
-    async def _events(self, request: Request, queue: asyncio.Queue[Event]) -> AsyncIterator[Event]:
-        unfinished = request.num_choices
-        while unfinished:
-            event = await queue.get()
-            unfinished = 0 if isinstance(event, Failed) else unfinished - isinstance(event, Finished)
-            if not unfinished:
-                self._queues.pop(request.id, None)
-            yield event
+    async def end(self) -> str:
+        """Returns what became of it."""
+        return _fate(await _end(self._child))
+
+
+async def _end(child: Process) -> int:
+    assert child.stdin
+    child.stdin.close()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(child.wait(), 0.1)  # killing one that has just ended would lose its status
+    with suppress(ProcessLookupError):
+        child.kill()
+    await child.communicate()
+    return await child.wait()
+
+
+def _fate(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, which most often means that the machine has too little memory"
+    return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"

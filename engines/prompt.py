@@ -65,12 +65,24 @@ class Prompt:
         return prompt
 
     def pieces(self) -> Iterator[Text | Media]:
-        """Undo `join`. Placeholders are looked for only outside what users typed."""
+        """Undo `join`."""
+        for piece in self._split():
+            if isinstance(piece, Text):
+                yield piece
+            else:
+                yield Media(Modality(piece[1]), self.blobs[piece[2]], self.details[piece[2]])
+
+    def blob_ids(self) -> list[str]:
+        """One for each placeholder."""
+        return [piece[2] for piece in self._split() if not isinstance(piece, Text)]
+
+    def _split(self) -> Iterator[Text | re.Match[str]]:
+        """Placeholders are looked for only outside what users typed."""
         position = 0
         for start, end in [*self.typed_ranges, (len(self.text), len(self.text))]:
             for match in _PLACEHOLDER.finditer(self.text, position, start):
                 yield Text(self.text[position : match.start()])
-                yield Media(Modality(match[1]), self.blobs[match[2]], self.details[match[2]])
+                yield match
                 position = match.end()
             yield Text(self.text[position:start])
             yield Text(self.text[start:end], typed=True)

@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
@@ -12,14 +13,15 @@ from sightserve.engines import pipes
 from sightserve.engines.allocator import release_free_pages
 from sightserve.engines.contract import Load, Request
 from sightserve.engines.decoding.choice import Choice
-from sightserve.engines.decoding.step_loop import Addressed, StepLoop, failure
+from sightserve.engines.decoding.step_loop import StepLoop, failure
 from sightserve.engines.errors import StartupError
 from sightserve.engines.intake import Intake
 from sightserve.engines.kv_memory import MIB
 from sightserve.engines.loading import load_model
 from sightserve.engines.options import EngineOptions
+from sightserve.engines.reports import Ready, Report
 
-INTAKE_THREADS = 4
+INTAKE_THREADS = 16  # most of them wait for the sandbox, and should not keep a short text waiting
 # A chunk costs the server and the client more than it shows anyone, where tokens come faster than this.
 TEXT_INTERVAL_SECONDS = 0.02
 RELEASE_INTERVAL_SECONDS = 3
@@ -40,42 +42,45 @@ class Worker:
         self._inbox: queue.SimpleQueue[str | list[Choice]] = queue.SimpleQueue()
         self._preparing: set[str] = set()
         self._handing_over = threading.Lock()
-        self._load = Load()
 
     def serve(self) -> None:
         options: EngineOptions = pipes.receive(self._inbound)
-        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=_then_exit, args=[self._read], daemon=True).start()
         try:
             family, runner = load_model(options)
             self._intake = Intake(family, runner.traits)
+            self._intake.pictures.warm_up()
         except StartupError as error:
             pipes.send(self._outbound, error)
             return
-        pipes.send(self._outbound, self._intake.info)
+        pipes.send(self._outbound, Ready(self._intake.info, family.folder))
 
         loop = StepLoop(runner, options.encoder_cache_mb * MIB)
-        text_due = release_due = 0.0
+        text_due, release_due, reported = 0.0, 0.0, Load()
         while True:
-            self._take_mail(loop)
+            owes_report = self._take_mail(loop)
             events = loop.step() if loop.has_work else []
             if (now := time.monotonic()) >= text_due:
                 events, text_due = events + loop.take_text(), now + TEXT_INTERVAL_SECONDS
             if now >= release_due:
                 release_free_pages()
                 release_due = now + RELEASE_INTERVAL_SECONDS
-            if events or loop.load != self._load:
-                self._load = loop.load
-                self._report(events)
+            if events or owes_report or loop.load != reported:
+                reported = loop.load
+                self._send(Report(events, loop.take_vitals()))
 
-    def _take_mail(self, loop: StepLoop) -> None:
-        is_idle = not loop.has_work
+    def _take_mail(self, loop: StepLoop) -> bool:
+        """Returns whether there was an id among it."""
+        is_idle, has_id = not loop.has_work, False
         while is_idle or not self._inbox.empty():
             is_idle = False
             message = self._inbox.get()
             if isinstance(message, str):
                 loop.cancel(message)
+                has_id = True
             else:
                 loop.add(message)
+        return has_id
 
     def _read(self) -> None:
         while message := pipes.receive(self._inbound):
@@ -86,37 +91,36 @@ class Worker:
                 else:
                     self._preparing.discard(message)
                     self._inbox.put(message)
-        os._exit(0)  # the server has gone, and the main thread may be deep in a long computation
 
     def _prepare(self, request: Request) -> None:
         if request.id not in self._preparing:
             return
         try:
-            accepted, choices = self._intake.prepare(request)
-            self._report([(request.id, accepted)])
+            accepted, choices = self._intake.prepare(request, lambda: request.id in self._preparing)
+            self._send(Report([(request.id, accepted)]))
         except Exception as error:
             choices = []
-            self._report([(request.id, failure(error))])
+            self._send(Report([(request.id, failure(error))]))
         with self._handing_over:
             if request.id in self._preparing:
                 self._preparing.remove(request.id)
                 self._inbox.put(choices)
 
-    def _report(self, events: list[Addressed]) -> None:
+    def _send(self, report: Report) -> None:
         with self._sending:
-            pipes.send(self._outbound, (self._load, events))
+            pipes.send(self._outbound, report)
 
 
-def _serve_then_exit(worker: Worker) -> None:
+def _then_exit(duty: Callable[[], None]) -> None:
     try:
-        worker.serve()
+        duty()
     except Exception:
         log.exception("The engine failed")
-    os._exit(1)  # without waiting for the other threads
+    os._exit(1)  # without waiting for the other threads, which may be deep in a long computation
 
 
 if __name__ == "__main__":
     threading.stack_size(STACK_BYTES)
-    thread = threading.Thread(target=_serve_then_exit, args=[Worker(*pipes.become_child())])
+    thread = threading.Thread(target=_then_exit, args=[Worker(*pipes.become_child()).serve])
     thread.start()
     thread.join()

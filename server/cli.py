@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.pipes import configure_logging
+from sightserve.engines.logs import configure_logging
 from sightserve.server.settings import (
     ENVIRONMENT_PREFIX,
     ExtractSettings,
@@ -19,13 +19,20 @@ from sightserve.server.settings import (
     presets,
 )
 
-PLACEHOLDERS = {"schema": "SCHEMA.json", "output": "FILE"}
+PLACEHOLDERS = {
+    "allow_host": "HOST",
+    "allow_url_folder": "DIR",
+    "allow_url_host": "HOST",
+    "api_key": "KEY",
+    "output": "FILE",
+    "schema": "SCHEMA.json",
+}
 
 
 def main() -> None:
     arguments = vars(_parser().parse_args())
-    run = {"serve": _serve, "export": _export, "extract": _extract}[arguments.pop("command")]
-    configure_logging()
+    run = {"serve": _serve, "export": _export, "extract": _extract, "rekey": _rekey}[arguments.pop("command")]
+    configure_logging("text")
     try:
         run(arguments)
     except StartupError as error:
@@ -38,7 +45,9 @@ def main() -> None:
 def _serve(arguments: dict[str, Any]) -> None:
     from sightserve.server.serving import serve
 
-    serve(gather_settings(arguments))
+    settings = gather_settings(arguments)
+    configure_logging(settings.log_format)
+    serve(settings)
 
 
 def _export(arguments: dict[str, Any]) -> None:
@@ -55,6 +64,15 @@ def _extract(arguments: dict[str, Any]) -> None:
     from sightserve.server.extract.command import extract
 
     sys.exit(extract(arguments.pop("files"), arguments))
+
+
+def _rekey(arguments: dict[str, Any]) -> None:
+    from sightserve.server.storage.rekeying import rekey
+
+    settings = gather_settings(arguments)
+    if len(settings.api_key) != 2 or arguments["api_key"] is None:
+        raise StartupError("Give --api-key twice: first the old key, then the new one.")
+    print(rekey(settings.data_dir, *settings.api_key))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,6 +101,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     extracting.add_argument("files", metavar="FILES", nargs="+", help="pictures, PDFs and folders of them")
     _add_options(extracting, ExtractSettings, fields_of(ExtractSettings).keys() - {"host", "port"})
+
+    about = "hand what one key has stored to another: --api-key OLD --api-key NEW"
+    _add_options(
+        commands.add_parser("rekey", help=about, description=about), Settings, {"api_key", "data_dir"}
+    )
     return parser
 
 
@@ -90,11 +113,15 @@ def _add_options(parser: argparse.ArgumentParser, kind: type[BaseModel], names: 
     for name, field in fields_of(kind).items():
         if name not in names:
             continue
-        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else None
-        default = "" if field.default in (None, "auto") else f" (default: {field.default})"
+        option, origin = f"--{name.replace('_', '-')}", get_origin(field.annotation)
+        if field.annotation is bool:
+            parser.add_argument(option, action="store_true", help=field.description)
+            continue
+        default = "" if field.default in (None, "auto", ()) else f" (default: {field.default})"
         parser.add_argument(
-            f"--{name.replace('_', '-')}",
-            choices=choices,
+            option,
+            action="append" if origin is tuple else "store",
+            choices=get_args(field.annotation) if origin is Literal else None,
             metavar=PLACEHOLDERS.get(name),
             help=f"{field.description}{default}",
         )

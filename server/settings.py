@@ -1,14 +1,16 @@
 """Settings, gathered from the command line, the environment, a config file and a preset."""
 
 import os
+import re
 import tomllib
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -28,6 +30,22 @@ HomePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(p
 Kind = TypeVar("Kind", bound=BaseModel)
 
 
+def _several(separators: str) -> BeforeValidator:
+    """A variable can give a list only as one string."""
+
+    def split(value: Any) -> Any:
+        values = [value] if isinstance(value, str) else value
+        if not (isinstance(values, list | tuple) and all(isinstance(text, str | Path) for text in values)):
+            return value
+        pieces = [piece.strip() for text in values for piece in re.split(f"[{separators}]", str(text))]
+        return list(filter(None, pieces))
+
+    return BeforeValidator(split)
+
+
+Hosts = Annotated[tuple[str, ...], _several(r",\s")]
+
+
 class Access(BaseModel):
     """What the server and its client agree on."""
 
@@ -35,11 +53,26 @@ class Access(BaseModel):
 
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="the port to listen on")
-    api_key: str | None = Field(None, description="the key that every request must carry")
+    # By lines, since a key may hold any other character.
+    api_key: Annotated[tuple[str, ...], _several(r"\n")] = Field(
+        (), description="the key that requests must carry; repeat it for several", repr=False
+    )
 
 
 class Settings(Access, EngineOptions):
     storage_mb: PositiveInt = Field(10_240, description="bound on uploaded files and batch results")
+    no_auth: bool = Field(False, description="listen beyond loopback without a key")
+    allow_host: Hosts = Field((), description="a further name by which callers without a key reach loopback")
+    no_urls: bool = Field(False, description="fetch no picture by its URL")
+    allow_url_host: Hosts = Field((), description="a private HOST or HOST:PORT that URLs may name")
+    allow_url_folder: Annotated[tuple[HomePath, ...], _several(r"\n")] = Field(
+        (), description="a folder that file: URLs may read"
+    )
+    max_body_mb: PositiveInt = Field(128, description="bound on a request's body, apart from an upload's")
+    max_queue: NonNegativeInt = Field(512, description="most answers waiting, beyond --max-sequences")
+    queue_mb: PositiveInt = Field(1024, description="bound on the bodies and media of open requests")
+    drain_seconds: NonNegativeInt = Field(30, description="how long open requests may go on after SIGTERM")
+    log_format: Literal["text", "json"] = Field("text", description="how each line of the log is written")
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))

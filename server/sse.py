@@ -36,8 +36,10 @@ async def _events(chunks: AsyncIterator[Mapping[str, object]], is_named: bool) -
     try:
         async for chunk in chunks:
             yield f"event: {chunk['type']}\n{_data(chunk)}" if is_named else _data(chunk)
-    except (RequestError, EngineError) as error:
-        yield _data(describe(error).body)  # the status has gone out, but clients raise on this shape
+    except Exception as error:  # the status has gone out, but clients raise on this shape
+        is_foreseen = isinstance(error, RequestError | EngineError)
+        yield _data(describe(error if is_foreseen else EngineError.logged(error)).body)
+        return
     if not is_named:
         yield "data: [DONE]\n\n"
 

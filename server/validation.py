@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
 from sightserve.engines.errors import RequestError
@@ -11,36 +10,23 @@ from sightserve.engines.errors import RequestError
 Problem = Mapping[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 MOST_RIVALS = 8
+LONGEST = 500  # both a place and a reason may quote the body
 
 
 def parse(model: type[Model], body: Any) -> Model:
     try:
         return model.model_validate(body)
     except ValidationError as error:
-        raise _clearest(error.errors(), body) from error
-
-
-def explain(error: RequestValidationError, content_type: str) -> RequestError:
-    first = error.errors()[0]
-    if first["loc"][0] != "body":
-        return RequestError(f"{first['loc'][1]}: {first['msg']}.", first["loc"][1])
-    if "json" not in content_type.lower() and not isinstance(error.body, dict):
-        return RequestError(
-            f"The body must be sent as JSON, not as '{content_type}'. "
-            "With curl, add -H 'Content-Type: application/json'."
-        )
-    if first["type"] == "json_invalid":
-        return RequestError(
-            f"The body is not valid JSON: {first['ctx']['error']} at character {first['loc'][1]}."
-        )
-    return _clearest([problem | {"loc": problem["loc"][1:]} for problem in error.errors()], error.body)
+        raise _clearest(error.errors(include_url=False, include_context=False), body) from error
 
 
 def _clearest(problems: Sequence[Problem], body: Any) -> RequestError:
     problem = min(problems[: 1 + MOST_RIVALS], key=lambda problem: _rank(problem, problems[0], body))
-    param = _place(problem, body)
+    param = _place(problem, body)[:LONGEST]
     reason = "This field is not supported here" if problem["type"] == "extra_forbidden" else problem["msg"]
-    return RequestError(f"{param or 'The body'}: {reason.removeprefix('Value error, ')}.", param or None)
+    return RequestError(
+        f"{param or 'The body'}: {reason.removeprefix('Value error, ')[:LONGEST]}.", param or None
+    )
 
 
 def _rank(problem: Problem, first: Problem, body: Any) -> int:

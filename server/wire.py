@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 JsonObject = dict[str, Any]
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # or each wrong item would cost an error object
 MEDIA_KEYS = "attachments file files image image_url images input_audio video_url".split()
 
 

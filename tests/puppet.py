@@ -4,6 +4,7 @@ import asyncio
 import socket
 import tempfile
 import threading
+from collections import Counter
 
 import httpx
 import numpy as np
@@ -28,11 +29,13 @@ class Puppet(Asking):
     """Wants to say `lines[0]` to the first request that reaches it, `lines[1]` to the next, and so on."""
 
     model = "puppet"
-    load = Load()
+    load, kv_usage, totals = Load(), 0.0, Counter()
 
     def __init__(self, smolvlm, vocabulary, **settings):
         self._folder = tempfile.TemporaryDirectory()
-        self.settings = Settings(**{"model": self.model, "data_dir": self._folder.name} | settings)
+        self.settings = Settings(
+            **{"model": self.model, "data_dir": self._folder.name, "no_urls": True} | settings
+        )
         self._vocabulary = vocabulary
         self._byte_ids = {data[0]: n for n in range(END) if len(data := vocabulary.bytes_of(n)) == 1}
         self._limits = Limits(num_slots=8, context_length=2000, kv_tokens=16000, step_tokens=2000)
@@ -49,7 +52,7 @@ class Puppet(Asking):
         self._thread.start()
         wait_until(lambda: self._server.started)
         self.client = openai.OpenAI(
-            base_url=f"{url}/v1", api_key=self.settings.api_key or "unused", max_retries=0
+            base_url=f"{url}/v1", api_key=[*self.settings.api_key, "unused"][0], max_retries=0
         )
         self.http = httpx.Client(base_url=url)
         return self
@@ -59,6 +62,7 @@ class Puppet(Asking):
         self.http.close()
         self._server.should_exit = True
         self._thread.join()
+        self._intake.pictures.close()
         self._folder.cleanup()
 
     def says(self, *lines, fails_after=None):
@@ -67,6 +71,9 @@ class Puppet(Asking):
     @property
     def prompts(self):
         return [request.prompt.text for request in self.requests]
+
+    def check_ready(self):
+        pass
 
     def cancel(self, request_id):
         pass

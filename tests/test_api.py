@@ -255,7 +255,7 @@ def test_what_cannot_change_the_answer_is_tolerated(server):
         (schema({"description": "half \ud83d"}), None, "surrogate"),
         ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
         ({"guided_regex": "a" * 500_001}, "guided_regex", "longer than"),
-        ({"guided_json": '{"a":' * 3000 + "1" + "}" * 3000}, "guided_json", "recursion"),
+        ({"guided_json": '{"a":' * 3000 + "1" + "}" * 3000}, "guided_json", "100 levels"),
         ({"messages": [{"role": "user", "content": "x", "images": ["x"]}]}, "messages[0]", "'images'"),
         (says(text("a") | {"image_url": "x"}), "messages[0].content[0]", "'image_url'"),
         ({"guided_choice": []}, "guided_choice", "at least one"),

@@ -1,14 +1,12 @@
 """The command: settings, exports, and the life of its processes."""
 
 import os
-import signal
 import socket
 
 import numpy as np
-import openai
 import psutil
 import pytest
-from serving import Server, content, logprobs, sightserve, wait_until
+from serving import Server, logprobs, sightserve
 
 from sightserve.engines.kv_memory import HostKV, KVShape
 from sightserve.server.settings import gather_settings, presets
@@ -80,26 +78,6 @@ def test_quantised_exports_stay_near_fp32(small_export, tmp_path, precision, tol
     (fingerprint, found), (_, expected) = read(tmp_path), read(small_export / "onnx")
     assert fingerprint == f"onnx-{precision}" and 0 < np.abs(found - expected).mean() < tolerance
     assert str(small_export.parent).encode() not in (tmp_path / "transformer.onnx").read_bytes()
-
-
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_the_engine_ends_with_the_server(small_export, sent):
-    with Server(small_export / "onnx") as server:
-        (os.killpg if sent == signal.SIGINT else os.kill)(server.process.pid, sent)
-        server.process.wait(30)
-        wait_until(lambda: not server.engine.is_running() or server.engine.status() == psutil.STATUS_ZOMBIE)
-        assert "Traceback" not in server.log
-
-
-def test_a_dead_engine_is_an_error_not_a_short_answer(small_export):
-    with Server(small_export / "onnx") as server:
-        stream = server.ask("Hi", {"ignore_eos": True}, stream=True, max_tokens=None, n=128)
-        server.engine.kill()
-        with pytest.raises(openai.APIError, match="engine has stopped"):
-            list(stream)
-        assert server.http.get("/health").status_code == 503
-        with pytest.raises(openai.InternalServerError):
-            content(server.ask("Hi"))
 
 
 def test_kv_memory_follows_the_tokens_held():

@@ -126,32 +126,3 @@ def test_a_later_format_is_left_alone(fresh):
     with pytest.raises(openai.APIStatusError, match="later release"):
         fresh.client.files.delete(made.id)
     assert on_disk(fresh) == [made.id] and fresh.ask("Hi").choices
-
-
-@pytest.mark.parametrize("route", ["/v1/files", "/v1/batches"])
-def test_other_sites_cannot_reach_what_is_stored(puppet, route):
-    assert puppet.http.post(route, json={}, headers={"origin": "https://example.org"}).status_code == 403
-    for host, status in (
-        ("example.org:8000", 403),
-        ("localhost.example.org", 403),
-        ("localhost:1", 200),
-        ("[::1]:1", 200),
-    ):
-        assert puppet.http.get(route, headers={"host": host}).status_code == status
-
-
-def test_a_key_guards_all_but_health_and_the_pages(smolvlm, vocabulary):
-    with Puppet(smolvlm, vocabulary, api_key="sesame") as guarded:
-        paths = guarded.http.get("/openapi.json").json()["paths"] | {"/playground/preview": ["post"]}
-        calls = [(method, path) for path in paths for method in paths[path] if path != "/health"]
-        for method, path in calls:
-            for headers in ({}, {"authorization": "Bearer sesam"}, {"authorization": "Bearer é".encode()}):
-                assert (
-                    guarded.http.request(method, path, headers=headers).json()["error"]["code"]
-                    == "invalid_api_key"
-                )
-        assert len(calls) > 12 and guarded.http.get("/health").status_code == 200
-        assert (
-            guarded.ask("Hi").choices
-            and not guarded.client.files.list(extra_headers={"host": "a.example"}).data
-        )

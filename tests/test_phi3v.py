@@ -54,7 +54,7 @@ def test_token_ids(golden, families, root):
                 Text(stretch),
             ]
         family = families[case.get("variant", "3.5")]
-        tokens = family.tokenise(Prompt.join(pieces), vocabulary, by_tile=True, limit=9999).tokens
+        tokens = family.tokenise(Prompt.join(pieces), vocabulary).tokens
         expected = [
             t for item in case["input_ids"] for t in ([item] if isinstance(item, int) else [-1] * item[1])
         ]

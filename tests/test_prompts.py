@@ -1,7 +1,7 @@
 """Messages to token ids and tiles, against transformers. No weights are needed."""
 
-import asyncio
 import base64
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +12,10 @@ from serving import file_bytes, noise
 
 from sightserve.engines.contract import ChatFormat, ModelInfo
 from sightserve.engines.errors import RequestError
-from sightserve.engines.families import base, family_of
-from sightserve.engines.pictures import open_picture
+from sightserve.engines.families import family_of
+from sightserve.engines.picture_intake import PictureIntake
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.tiles import Span
-from sightserve.server.generation.media import MediaLoader
 from sightserve.server.generation.messages import Conversation, MediaPart, Message
 from sightserve.server.generation.prompting import PromptWriter
 
@@ -29,12 +28,13 @@ def part(picture):
 
 def write(chat_format, messages):
     writer = PromptWriter(replace(INFO, chat_format=chat_format))
-    media = asyncio.run(MediaLoader(INFO, None, None).load(messages, ""))
+    parts = [part for message in messages for part in message.parts if isinstance(part, MediaPart)]
+    media = {part: [Media(part.modality, base64.b64decode(part.source), part.detail)] for part in parts}
     return writer.write(writer.turns_of(messages, media), Conversation(messages))
 
 
 def tokenise(family, vocabulary, messages):
-    return family.tokenise(write(family.chat_format(), messages), vocabulary, by_tile=True, limit=8192)
+    return family.tokenise(write(family.chat_format(), messages), vocabulary)
 
 
 @pytest.mark.parametrize(
@@ -134,15 +134,16 @@ def test_messages_that_a_template_cannot_take_are_refused(template, reason):
         write(ChatFormat(template), [Message("system", ["a"]), Message("user", ["b"])])
 
 
-def test_a_known_picture_is_opened_once_in_each_scope(smolvlm, vocabulary, monkeypatch):
-    family, picture, opened = family_of(smolvlm), part(noise(90, 60)), []
-    monkeypatch.setattr(base, "open_picture", lambda *given: opened.append(1) or open_picture(*given))
+def test_a_known_picture_is_opened_once_in_each_scope(smolvlm, vocabulary):
+    family, picture = family_of(smolvlm), part(noise(90, 60))
+    with closing(PictureIntake(family, by_tile=True)) as intake:
 
-    def starts(*parts, scope=""):
-        prompt = write(family.chat_format(), [Message("user", list(parts))])
-        return [span.start for span in family.tokenise(prompt, vocabulary, True, 8192, scope).spans]
+        def spans(*parts, scope=""):
+            prompt = write(family.chat_format(), [Message("user", list(parts))])
+            return family.tokenise(prompt, vocabulary, intake.layouts(prompt, scope, lambda: True)).spans
 
-    once, twice = starts(picture), starts(picture, picture)
-    assert len(opened) == 1 and twice[: len(once)] == once and twice == sorted(set(twice))
-    assert starts(picture, scope="other") == once and len(opened) == 2
-    assert len(starts(replace(picture, detail="low"))) == 1
+        once, twice, other = spans(picture), spans(picture, picture), spans(picture, scope="other")
+        assert len(spans(replace(picture, detail="low"))) == 1
+    assert [span.tiles for span in twice] == 2 * [span.tiles for span in once]  # the very same objects
+    assert len({span.start for span in twice}) == len(twice)
+    assert other[0].tiles != once[0].tiles and other[0].tiles[0].key == once[0].tiles[0].key

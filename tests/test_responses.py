@@ -166,7 +166,7 @@ def saying(part):
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "item_reference"),
         ({"input": [{"content": "Hi"}]}, "input[0].role", "required"),
         (saying({"type": "input_file", "file_data": ""}), "input[0].content[0]", "exactly one"),
-        (saying({"type": "input_file", "file_url": "a.pdf"}), "input[0].content[0]", "not fetched"),
+        (saying({"type": "input_file", "file_url": "a.pdf"}), "input[0].content[0]", "fetches no URLs"),
         (saying({"type": "input_image", "image_url": "a.png"}), "input[0].content[0]", "inline"),
         (
             {"text": {"format": {"type": "json_schema", "json_schema": {}}}},

@@ -1,6 +1,7 @@
 """Writes one answer: masks, samples, forces and stops."""
 
 import functools
+import time
 
 from sightserve.engines.contract import Event, FinishReason, Request, TokenLogprobs
 from sightserve.engines.decoding.hints import Hints
@@ -26,7 +27,9 @@ class Choice:
             request.cache_scope,
             request.priority,
             request.is_background,
+            request.group or request.id,
         )
+        self.num_forced = 0
         self.finish_reason: FinishReason | None = None
         self._request = request
         self._writing = writing
@@ -64,7 +67,8 @@ class Choice:
         return num_right
 
     def take_events(self) -> list[Event]:
-        return self._transcript.take_events(self.finish_reason, self.sequence.num_cached or 0)
+        seconds = time.monotonic() - self.sequence.admitted_at
+        return self._transcript.take_events(self.finish_reason, self.sequence.num_cached or 0, seconds)
 
     def _sample(self, logits: Floats) -> Written:
         request, position = self._request, self._transcript.num_tokens
@@ -96,7 +100,8 @@ class Choice:
                 spent = self._transcript.num_tokens + len(written)
                 allowance = min(room, max_tokens - spent + self._transcript.num_lead_bytes)
             forced = self._grammar.take_forced(allowance)
-            written, room = written + list(map(Written, forced)), room - len(forced)
+            written = written + [Written(token_id, is_forced=True) for token_id in forced]
+            room -= len(forced)
         hints = self._hints.for_tokens([token.token_id for token in written])
         if 2 * sum(map(len, hints.values())) > room:
             hints = {}  # the answer itself needs what is left
@@ -123,6 +128,7 @@ class Choice:
         self.finish_reason = self._transcript.add(token) or self._reason_to_finish()
         if self._transcript.num_tokens > num_before:
             self._sampler.observe(token.token_id)
+            self.num_forced += token.is_forced
 
     def _logprobs(self, logits: Floats, token_id: int) -> TokenLogprobs | None:
         num_best = self._request.top_logprobs

@@ -58,7 +58,10 @@ class EncoderCache:
 
     def missing(self, sequence: Sequence, span: Span) -> dict[TileKey, Tile]:
         tiles = _tiles(sequence, [span])
-        return {key: tile for key, tile in tiles.items() if self._entries[key].embeddings is None}
+        return {key: tile for key, tile in tiles.items() if not self.has(key)}
+
+    def has(self, key: TileKey) -> bool:
+        return key in self._entries and self._entries[key].embeddings is not None
 
     def store(self, key: TileKey, embeddings: Floats) -> None:
         self._entries[key].embeddings = embeddings

@@ -5,11 +5,14 @@ that a grammar forced are the same case.
 """
 
 import math
+import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sightserve.engines.contract import Load
+from sightserve.engines.contract import Load, Tally
 from sightserve.engines.decoding.encoder_cache import EncoderCache, TileKey
+from sightserve.engines.decoding.fairness import MAX_OVERTAKES, Rank, in_turn, ranks
 from sightserve.engines.decoding.prefix_cache import Keep, PrefixCache
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.runner import Traits
@@ -38,11 +41,13 @@ class Plan:
     tiles: dict[TileKey, Tile] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
     repeats: dict[Sequence, Floats] = field(default_factory=dict)  # whose logits are known already
-    encoding_for: list[Sequence] = field(default_factory=list)
+    encoding_for: dict[TileKey, Sequence] = field(default_factory=dict)
 
 
 class Scheduler:
-    def __init__(self, traits: Traits, encoder_cache: EncoderCache) -> None:
+    def __init__(self, traits: Traits, encoder_cache: EncoderCache, counts: Counter[Tally]) -> None:
+        self._counts = counts
+        self._favours_short = False  # in every other step
         self._traits = traits
         self._slots = PrefixCache(traits)
         self._encoder_cache = encoder_cache
@@ -51,6 +56,10 @@ class Scheduler:
     @property
     def load(self) -> Load:
         return Load(len(self._slots.running), len(self._waiting))
+
+    @property
+    def kv_usage(self) -> float:
+        return min(1 - self._slots.unclaimed / self._traits.limits.kv_tokens, 1)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -66,7 +75,8 @@ class Scheduler:
         self._admit()
         plan = Plan(self._slots.take_moves())
         budget = step_tokens = self._traits.limits.step_tokens
-        for sequence in sorted(self._awake(), key=_turn):
+        self._favours_short = not self._favours_short
+        for sequence in in_turn(self._awake(), step_tokens, self._favours_short):
             if budget <= 0:
                 break
             if sequence.is_in_prompt and plan.chunks and not plan.chunks[0].sequence.is_in_prompt:
@@ -95,7 +105,9 @@ class Scheduler:
         self._slots.record(chunk.sequence, chunk.end, logits[: len(logits) - len(chunk.draft)])
         self._encoder_cache.unpin(chunk.sequence, before=chunk.end)
 
-    def confirm_draft(self, sequence: Sequence, num_right: int) -> None:
+    def confirm_draft(self, sequence: Sequence, num_drafted: int, num_right: int) -> None:
+        self._counts["drafted_tokens"] += num_drafted
+        self._counts["accepted_draft_tokens"] += num_right
         sequence.drafter.learn(num_right > 0)
         self._slots.extend(sequence, num_right)
 
@@ -116,36 +128,53 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """Send back to the queue those whose keys have gone stale, and the youngest while room is short."""
-        for sequence in self._first_to_yield():
-            if (
-                self._slots.running[sequence].long_rope != self._needs_long_rope(sequence)
-                or self._slots.unclaimed < 0
-            ):
+        for sequence, slot in reversed(list(self._slots.running.items())):
+            if slot.long_rope != self._needs_long_rope(sequence):
                 self._requeue(sequence)
+        while self._slots.unclaimed < 0:
+            self._requeue(self._first_to_yield(ranks(self._slots.running, self._traits.limits)))
         self._slots.evict()
 
     def _admit(self) -> None:
-        for sequence in sorted(
-            self._waiting, key=lambda sequence: (sequence.is_background, sequence.priority)
-        ):
-            if not self._make_room_for(sequence):
-                break  # letting smaller ones pass could starve it
-            if self._can_soon_copy_prompt(sequence):
-                continue
-            self._waiting.remove(sequence)
-            self._slots.claim(sequence, self._needs_long_rope(sequence))
-            if sequence.num_cached is None:
-                sequence.num_cached = sequence.num_computed
-
-    def _make_room_for(self, sequence: Sequence) -> bool:
-        while not (has_room := self._slots.has_room_for(sequence)) and not sequence.is_background:
-            if not (other := self._first_to_yield()[0]).is_background:
+        if not self._waiting:
+            return
+        rank = ranks([*self._slots.running, *self._waiting], self._traits.limits)
+        blocked: Sequence | None = None
+        for sequence in sorted(self._waiting, key=lambda sequence: (rank[sequence], sequence.priority)):
+            if blocked and (blocked.num_overtakes >= MAX_OVERTAKES or rank[sequence] > rank[blocked]):
                 break
-            self._requeue(other)
-        return has_room
+            if not (self._slots.has_room_for(sequence) if blocked else self._make_room_for(sequence, rank)):
+                blocked = blocked or sequence
+            elif not self._can_soon_copy_prompt(sequence):
+                self._start(sequence)
+                if blocked:
+                    blocked.num_overtakes += 1
 
-    def _first_to_yield(self) -> list[Sequence]:
-        return sorted(self._slots.running, key=lambda sequence: sequence.is_background)[::-1]
+    def _make_room_for(self, sequence: Sequence, rank: dict[Sequence, Rank]) -> bool:
+        while not self._slots.has_room_for(sequence):
+            if rank[other := self._first_to_yield(rank)] <= rank[sequence]:
+                return False
+            self._requeue(other)
+        return True
+
+    def _first_to_yield(self, rank: dict[Sequence, Rank]) -> Sequence:
+        return max(reversed(self._slots.running), key=rank.__getitem__)
+
+    def _start(self, sequence: Sequence) -> None:
+        self._waiting.remove(sequence)
+        self._slots.claim(sequence, self._needs_long_rope(sequence))
+        if sequence.num_cached is not None:
+            return
+        sequence.num_cached, sequence.admitted_at = sequence.num_computed, time.monotonic()
+        are_known = [
+            span.end <= sequence.num_cached or self._encoder_cache.has((sequence.cache_scope, tile.key))
+            for span in sequence.spans
+            for tile in span.tiles
+        ]
+        self._counts["prefix_cache_queries"] += len(sequence.tokens)
+        self._counts["prefix_cache_hits"] += sequence.num_cached
+        self._counts["mm_cache_queries"] += len(are_known)
+        self._counts["mm_cache_hits"] += sum(are_known)
 
     def _awake(self) -> list[Sequence]:
         """Background work sleeps while there is any other, and lets go of the tiles that it held."""
@@ -178,19 +207,14 @@ class Scheduler:
             for key, tile in missing.items():
                 if key in plan.tiles or len(plan.tiles) < self._traits.limits.step_tiles:
                     plan.tiles[key] = tile
-                    plan.encoding_for.append(sequence)
+                    plan.encoding_for[key] = sequence
         return sequence.num_computed  # wait for the whole chunk: each short one would read all weights again
 
     def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence)
         self._waiting.insert(0, sequence)
+        self._counts["num_preemptions"] += 1
 
     def _release(self, sequence: Sequence) -> None:
         self._slots.release(sequence)
         self._encoder_cache.unpin(sequence)
-
-
-def _turn(sequence: Sequence) -> tuple[bool, int]:
-    """Streams go first, those least behind before long forced runs. Prompts follow, by priority and age."""
-    num_behind = len(sequence.tokens) - sequence.num_computed
-    return sequence.is_in_prompt, sequence.priority if sequence.is_in_prompt else num_behind

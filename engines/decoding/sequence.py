@@ -14,7 +14,10 @@ class Sequence:
     cache_scope: str = ""
     priority: int = 0
     is_background: bool = False
+    group: str = ""
     num_computed: int = 0
+    num_overtakes: int = 0  # by later arrivals, while it waited for room
+    admitted_at: float = 0
     num_cached: int | None = None  # tokens found in the prefix cache when it was first admitted
     prompt_length: int = field(init=False)
     # The first position whose logits are still wanted: the last token's, unless forced tokens owe logprobs.
@@ -29,6 +32,10 @@ class Sequence:
     @property
     def is_in_prompt(self) -> bool:
         return self.num_computed < self.prompt_length
+
+    @property
+    def num_behind(self) -> int:
+        return len(self.tokens) - self.num_computed
 
     @property
     def wanted(self) -> range:

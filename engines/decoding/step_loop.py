@@ -1,35 +1,28 @@
 """One step of all running requests: schedule, run, record."""
 
-import logging
-from collections.abc import Iterable
+from collections import Counter
 
-from sightserve.engines.contract import Event, Failed, Load
+from sightserve.engines.contract import Failed, Load, Tally
 from sightserve.engines.decoding.choice import Choice
-from sightserve.engines.decoding.encoder_cache import EncoderCache
-from sightserve.engines.decoding.scheduler import Chunk, Plan, Scheduler
+from sightserve.engines.decoding.encoder_cache import EncoderCache, TileKey
+from sightserve.engines.decoding.scheduler import Chunk, Scheduler
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.reports import Addressed, Vitals
 from sightserve.engines.runner import Row, Runner
-from sightserve.engines.tiles import Floats, ids_of
-
-Addressed = tuple[str, Event]  # with its request's id
-
-log = logging.getLogger(__name__)
+from sightserve.engines.tiles import Floats, Tile, ids_of
 
 
 def failure(error: Exception) -> Failed:
-    """Only errors that were written for users reach them."""
-    if isinstance(error, RequestError | EngineError):
-        return Failed(error)
-    log.error("A request failed in the engine", exc_info=error)
-    return Failed(EngineError("The engine failed on this request. The server's log has the details."))
+    return Failed(error if isinstance(error, RequestError | EngineError) else EngineError.logged(error))
 
 
 class StepLoop:
     def __init__(self, runner: Runner, encoder_cache_bytes: int) -> None:
         self._runner = runner
         self._encoder_cache = EncoderCache(encoder_cache_bytes, runner.traits.hidden_size)
-        self._scheduler = Scheduler(runner.traits, self._encoder_cache)
+        self._counts = Counter[Tally]()
+        self._scheduler = Scheduler(runner.traits, self._encoder_cache, self._counts)
         self._choices: dict[Sequence, Choice] = {}
 
     @property
@@ -53,20 +46,15 @@ class StepLoop:
         plan = self._scheduler.plan()
         for move in plan.moves:
             self._runner.keep(*move)
-        try:
-            self._encode(plan)
-        except Exception as error:
-            return self._fail(plan.encoding_for, error)
-        try:
-            logits = self._runner.run([self._row(chunk) for chunk in plan.chunks]) if plan.chunks else {}
-        except Exception as error:
-            return self._fail([chunk.sequence for chunk in plan.chunks], error)
+        events = self._encode(plan.tiles, plan.encoding_for) if plan.tiles else []
+        for sequence, logits in plan.repeats.items():
+            events += self._advance(sequence, logits, [])
+        return events + self._run(plan.chunks)
 
-        for chunk in plan.chunks:
-            self._scheduler.record(chunk, logits[chunk.slot])
-        ready = [(sequence, rows, list[int]()) for sequence, rows in plan.repeats.items()]
-        ready += [(chunk.sequence, logits[chunk.slot], chunk.draft) for chunk in plan.chunks]
-        return [event for outcome in ready for event in self._advance(*outcome)]
+    def take_vitals(self) -> Vitals:
+        counts = self._counts.copy()
+        self._counts.clear()
+        return Vitals(self.load, self._scheduler.kv_usage, counts)
 
     def take_text(self) -> list[Addressed]:
         """What has been written since the last call. `step` gives only the start and the end of an answer."""
@@ -81,21 +69,39 @@ class StepLoop:
         try:
             num_right = choice.advance(logits, draft)
         except Exception as error:
-            return self._fail([sequence], error)
+            return self._fail(sequence, error)
         if draft:
-            self._scheduler.confirm_draft(sequence, num_right)
+            self._scheduler.confirm_draft(sequence, len(draft), num_right)
         if choice.finish_reason:
             self._drop(sequence)
         elif choice.has_spoken:
             return []
         return [(sequence.request_id, event) for event in choice.take_events()]
 
-    def _encode(self, plan: Plan) -> None:
-        if plan.tiles:
-            for key, embeddings in zip(
-                plan.tiles, self._runner.encode(list(plan.tiles.values())), strict=True
-            ):
-                self._encoder_cache.store(key, embeddings)
+    def _encode(self, tiles: dict[TileKey, Tile], owners: dict[TileKey, Sequence]) -> list[Addressed]:
+        """What fails together is tried apart, to find whose fault it is."""
+        try:
+            encoded = dict(zip(tiles, self._runner.encode(list(tiles.values())), strict=True))
+        except Exception as error:
+            if len(tiles) > 1:
+                return [event for key in tiles for event in self._encode({key: tiles[key]}, owners)]
+            return self._fail(owners[next(iter(tiles))], error)
+        for key, embeddings in encoded.items():
+            self._encoder_cache.store(key, embeddings)
+        return []
+
+    def _run(self, chunks: list[Chunk]) -> list[Addressed]:
+        if not (chunks := [chunk for chunk in chunks if chunk.sequence in self._choices]):
+            return []
+        try:
+            logits = self._runner.run([self._row(chunk) for chunk in chunks])
+        except Exception as error:
+            if len(chunks) > 1:
+                return [event for chunk in chunks for event in self._run([chunk])]
+            return self._fail(chunks[0].sequence, error)
+        for chunk in chunks:
+            self._scheduler.record(chunk, logits[chunk.slot])
+        return [event for c in chunks for event in self._advance(c.sequence, logits[c.slot], c.draft)]
 
     def _row(self, chunk: Chunk) -> Row:
         sequence, start, end = chunk.sequence, chunk.sequence.num_computed, chunk.end
@@ -108,12 +114,10 @@ class StepLoop:
         num_logits = max(end - max(start, sequence.first_wanted), 0) + len(chunk.draft)
         return Row(chunk.slot, start, token_ids, num_logits, media, chunk.long_rope)
 
-    def _fail(self, sequences: Iterable[Sequence], error: Exception) -> list[Addressed]:
-        request_ids, event = {sequence.request_id for sequence in sequences}, failure(error)
-        for request_id in request_ids:
-            self.cancel(request_id)
-        return [(request_id, event) for request_id in request_ids]
+    def _fail(self, sequence: Sequence, error: Exception) -> list[Addressed]:
+        self.cancel(sequence.request_id)
+        return [(sequence.request_id, failure(error))]
 
     def _drop(self, sequence: Sequence) -> None:
-        del self._choices[sequence]
+        self._counts["forced_tokens"] += self._choices.pop(sequence).num_forced
         self._scheduler.remove(sequence)

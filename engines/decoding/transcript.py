@@ -14,6 +14,7 @@ class Written(NamedTuple):
     token_id: int
     logprobs: TokenLogprobs | None = None
     log_odds: tuple[float, float] | None = None  # as in `Odds`
+    is_forced: bool = False
 
 
 class Transcript:
@@ -56,7 +57,9 @@ class Transcript:
         self._num_bytes += len(shown)
         return self._reason_when_cut() if self._detokeniser.has_stopped else None
 
-    def take_events(self, reason: FinishReason | None, num_cached: int) -> list[Event]:
+    def take_events(
+        self, reason: FinishReason | None, num_cached: int, running_seconds: float
+    ) -> list[Event]:
         events: list[Event] = []
         cached_tokens = min(num_cached, self._opening.prompt_tokens)
         text = self._text[self._num_sent :] + (self._detokeniser.flush() if reason else "")
@@ -64,7 +67,9 @@ class Transcript:
             events.append(Delta(self._index, text, self._logprobs, self.num_tokens, cached_tokens))
             self._num_sent, self._logprobs, self.has_spoken = len(self._text), [], True
         if reason:
-            events.append(Finished(self._index, reason, self.num_tokens, cached_tokens, self._odds))
+            events.append(
+                Finished(self._index, reason, self.num_tokens, cached_tokens, self._odds, running_seconds)
+            )
         return events
 
     def _reason_when_cut(self) -> FinishReason:

@@ -1,6 +1,6 @@
 """The family of plain text models, which the others extend."""
 
-import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,8 @@ from PIL import Image
 from sightserve.engines.contract import ChatFormat, PictureTokens
 from sightserve.engines.errors import RequestError, StartupError
 from sightserve.engines.model_files import GENAI_CONFIG, read_json
-from sightserve.engines.picture_cache import PictureCache
 from sightserve.engines.pictures import open_picture
-from sightserve.engines.prompt import Detail, Media, Modality, Prompt, Size, Text
+from sightserve.engines.prompt import Detail, Modality, Prompt, Size, Text
 from sightserve.engines.tiles import Layout, TokenisedPrompt
 from sightserve.engines.vocabulary import Vocabulary
 
@@ -46,7 +45,6 @@ class Family:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder = folder
         self.config = config
-        self._pictures = PictureCache()
 
     def decoder_config(self) -> dict[str, Any]:
         return self.config
@@ -59,6 +57,9 @@ class Family:
 
     def lay_out(self, picture: Image.Image, detail: Detail, by_tile: bool) -> Layout:
         raise RequestError("This model takes no images.", "messages")
+
+    def lay_out_file(self, data: bytes, name: str, detail: Detail, by_tile: bool = True) -> Layout:
+        return self.lay_out(open_picture(data, name), detail, by_tile)
 
     def chat_format(self) -> ChatFormat:
         settings = read_json(self.folder / "tokenizer_config.json", optional=True)
@@ -88,10 +89,10 @@ class Family:
         return Vocabulary(self.folder, size, stops)
 
     def tokenise(
-        self, prompt: Prompt, vocabulary: Vocabulary, by_tile: bool, limit: int, scope: str = ""
+        self, prompt: Prompt, vocabulary: Vocabulary, layouts: Iterator[Layout] | None = None
     ) -> TokenisedPrompt:
-        """Gives up soon after `limit` tokens, so that a heap of images is not prepared for nothing."""
-        result, stretches, num_images = TokenisedPrompt(), [Text("")], 0
+        """Without a layout for each picture, they are laid out here, by tile."""
+        result, stretches = TokenisedPrompt(), [Text("")]
 
         def end_text() -> None:
             if stretches:
@@ -102,11 +103,9 @@ class Family:
             if isinstance(piece, Text):
                 stretches.append(piece)
                 continue
-            if len(result.tokens) > limit:
-                break
-            num_images += 1
-            make = functools.partial(self._open, piece, f"Image {num_images}", by_tile)
-            for item in self._pictures.layout((scope, by_tile), piece, make):
+            for item in (
+                next(layouts) if layouts else self.lay_out_file(piece.data, "A picture", piece.detail)
+            ):
                 if isinstance(item, str):
                     stretches.append(Text(item))
                 else:
@@ -114,9 +113,6 @@ class Family:
                     result.add_span(item)
         end_text()
         return result
-
-    def _open(self, picture: Media, name: str, by_tile: bool) -> Layout:
-        return self.lay_out(open_picture(picture.data, name), picture.detail, by_tile)
 
     def _named_tokens(self) -> dict[str, str]:
         settings = read_json(self.folder / "tokenizer_config.json", optional=True)

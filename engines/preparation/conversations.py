@@ -1,6 +1,5 @@
 """Turns of our own making, taken straight to a network."""
 
-import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +13,7 @@ from sightserve.engines.vocabulary import Vocabulary
 
 def tokenise_turn(family: Family, vocabulary: Vocabulary, parts: Parts) -> TokenisedPrompt:
     prompt = ChatTemplate(family.chat_format()).write([("user", parts)])
-    return family.tokenise(prompt, vocabulary, by_tile=True, limit=sys.maxsize)
+    return family.tokenise(prompt, vocabulary)
 
 
 def first_row(slot: int, prompt: TokenisedPrompt, encode: Callable[[list[Tile]], list[Floats]]) -> Row:

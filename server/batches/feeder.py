@@ -1,63 +1,77 @@
 """Gives the engine enough lines to stay full, and no more than memory should hold."""
 
 import asyncio
-import logging
-import secrets
+from contextlib import closing
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.errors import EngineDown, EngineError, RequestError
+from sightserve.server.admission import Admission, Ticket
 from sightserve.server.batches.lines import Line, Result, answered, failed
 from sightserve.server.batches.wire import LineRequest
 from sightserve.server.documents.drawing import NUM_CORES
 from sightserve.server.endpoints import Body, Endpoint
 from sightserve.server.errors import StorageError
-from sightserve.server.generation.answers import Answers
+from sightserve.server.exchange import Exchange
+from sightserve.server.room import PIXEL_BYTES_PER_TOKEN, Place, Room
 from sightserve.server.service import Service
 from sightserve.server.validation import parse
 
 SPARE_LINES = 8  # wait in the engine, so that a slot is never free for long
 MAX_HELD_BYTES = 256 << 20
-PIXEL_BYTES_PER_TOKEN = 12_288  # in SmolVLM's tiles, which are the largest for their tokens
 COPIES_OF_MEDIA = 3  # as text, as bytes, and in the engine
+# A line that the engine has died under this often runs alone, and one that it has died under alone fails.
+DEATHS_TO_SUSPECT, LONE_DEATHS_TO_BLAME = 2, 3
+LOOK_SECONDS = 0.25
 
-log = logging.getLogger(__name__)
+
+class Source(NamedTuple):
+    endpoint: Endpoint[Any]
+    path: Path
+    owner: str
 
 
 class Feeder:
     """Shared by all batches, which take turns."""
 
-    def __init__(self, service: Service, max_sequences: int) -> None:
+    def __init__(self, service: Service, admission: Admission, max_sequences: int) -> None:
         self.max_lines = max_sequences + SPARE_LINES
-        self._service = service
+        self._service, self._admission = service, admission
+        self._lines = asyncio.Semaphore(self.max_lines)
         self._starting = asyncio.Semaphore(max(2, NUM_CORES // 2))  # leaves threads free for live requests
-        self._held: dict[Answers, int] = {}  # bytes
-        self._released = asyncio.Event()
+        self._memory = Room(MAX_HELD_BYTES)
 
-    async def answer(self, endpoint: Endpoint[Body], path: Path, line: Line) -> Result:
-        """Raises for a fault that is not the line's, so that the line is left for later."""
-        service = self._service
-        answers = Answers(service.engine, secrets.token_hex(16), service.model, is_background=True)
-        try:
-            async with self._starting:
-                while len(self._held) >= self.max_lines or sum(self._held.values()) >= MAX_HELD_BYTES:
-                    self._released.clear()
-                    await self._released.wait()
-                self._held[answers] = 0
-                body = await asyncio.to_thread(_body, endpoint, path, line)
-                await service.start(endpoint, body, answers)
-                pixel_bytes = PIXEL_BYTES_PER_TOKEN * answers.usage.image_tokens
-                self._held[answers] = COPIES_OF_MEDIA * answers.media_bytes + pixel_bytes
-            return answered(line, answers.id, await endpoint.whole(body, answers), answers.usage)
-        except Exception as error:
-            if isinstance(error, StorageError) or service.engine.load is None:
+    async def answer(self, source: Source, line: Line) -> Result:
+        """Raises for a fault of the disk's, so that the line is left for later."""
+        deaths = lone_deaths = 0
+        while True:
+            exchange = Exchange(Ticket(self._admission, is_background=True), source.owner)
+            try:
+                async with self._lines:
+                    with closing(exchange):
+                        return await self._attempt(source, line, exchange, deaths >= DEATHS_TO_SUSPECT)
+            except EngineDown as down:
+                deaths, lone_deaths = deaths + 1, lone_deaths + down.was_alone
+                if lone_deaths == LONE_DEATHS_TO_BLAME:
+                    return failed(line, EngineError("It stops the engine each time."), exchange.id)
+            except StorageError:
                 raise
-            if not isinstance(error, RequestError | EngineError):
-                log.exception("A batch's line failed")
-            return failed(line, error, answers.id)
-        finally:
-            answers.cancel()
-            self._held.pop(answers, None)
-            self._released.set()
+            except Exception as error:
+                is_foreseen = isinstance(error, RequestError | EngineError)
+                return failed(line, error if is_foreseen else EngineError.logged(error), exchange.id)
+
+    async def _attempt(self, source: Source, line: Line, exchange: Exchange, is_suspect: bool) -> Result:
+        place = Place(MAX_HELD_BYTES if is_suspect else COPIES_OF_MEDIA * line.length)
+        exchange.at_end.callback(self._memory.leave, place)
+        async with self._starting:
+            await self._memory.enter(place)
+            while self._service.engine.load is None:
+                await asyncio.sleep(LOOK_SECONDS)
+            body = await asyncio.to_thread(_body, source.endpoint, source.path, line)
+            answers = await self._service.start(source.endpoint, body, exchange)
+            size = COPIES_OF_MEDIA * answers.media_bytes + PIXEL_BYTES_PER_TOKEN * answers.usage.image_tokens
+            self._memory.resize(place, max(size, place.size))
+        return answered(line, answers.id, await source.endpoint.whole(body, answers), answers.usage)
 
 
 def _body(endpoint: Endpoint[Body], path: Path, line: Line) -> Body:

@@ -12,7 +12,6 @@ from sightserve.server.batches.run import Run
 from sightserve.server.batches.store import Batches, Due
 from sightserve.server.batches.wire import Batch, notice
 from sightserve.server.errors import StorageError
-from sightserve.server.service import Service
 from sightserve.server.storage.database import reporting_disk_faults
 
 MAX_RUNS = 16
@@ -22,9 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Keeper:
-    def __init__(self, batches: Batches, service: Service, max_sequences: int) -> None:
-        self._batches, self._service = batches, service
-        self._feeder = Feeder(service, max_sequences)
+    def __init__(self, batches: Batches, feeder: Feeder) -> None:
+        self._batches, self._feeder = batches, feeder
         self._runs: dict[str, Run] = {}
         self._faults: dict[str, str] = {}  # the last that was logged, by what it held up
         self._woken = asyncio.Event()
@@ -52,8 +50,7 @@ class Keeper:
             while True:
                 self._woken.clear()
                 for due in await self._look():
-                    can_answer = len(self._runs) < MAX_RUNS and self._service.engine.load is not None
-                    if due.id not in self._runs and (due.must_stop or can_answer):
+                    if due.id not in self._runs and (due.must_stop or len(self._runs) < MAX_RUNS):
                         self._runs[due.id] = Run(self._batches, due.id, self._feeder)
                         group.create_task(self._run(due.id))
                     if due.must_stop:
@@ -102,5 +99,5 @@ class Keeper:
     def _report(self, subject: str, error: Exception) -> None:
         if self._faults.get(subject) != str(error):
             self._faults[subject] = str(error)
-            is_foreseen = isinstance(error, StorageError) or self._service.engine.load is None
-            log.error("%s is held up. %s", subject, error, exc_info=not is_foreseen)
+            reason = error if isinstance(error, StorageError) else ""
+            log.error("%s is held up. %s", subject, reason, exc_info=not reason)

@@ -14,7 +14,7 @@ from sightserve.server.batches.lines import Line, Result, failed, scan
 from sightserve.server.batches.store import Batches, advance, find
 from sightserve.server.batches.wire import Ending, LineError, notice
 from sightserve.server.errors import StorageError
-from sightserve.server.storage.files import Draft
+from sightserve.server.storage.files import Draft, Label
 
 MAX_LINES = 1_000_000
 MAX_ERRORS_SHOWN = 100
@@ -93,11 +93,11 @@ class Ledger:
                 advance(db, self._id, ending, status, "cancelling")
 
     def _publish(self, db: sqlite3.Connection, drafts: dict[str, Draft], errors: list[LineError]) -> None:
-        if find(db, self._id)["status"] not in _ENDINGS:
+        if (batch := find(db, self._id))["status"] not in _ENDINGS:
             raise StorageError("Another server has ended the batch.")
         for kind, draft in drafts.items():
-            name = f"{self._id}_{kind}.jsonl"
-            self._files.enrol(db, draft, name, "batch_output", self.batch["output_seconds"])
+            label = Label(batch["owner"], f"{self._id}_{kind}.jsonl", "batch_output", batch["output_seconds"])
+            self._files.enrol(db, draft, label)
             db.execute(f"UPDATE batches SET {kind}_file_id = ? WHERE id = ?", [draft.id, self._id])
         query = "UPDATE batches SET errors = ?, failed = total - completed WHERE id = ?"
         db.execute(query, [json.dumps(errors), self._id])

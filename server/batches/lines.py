@@ -1,15 +1,15 @@
 """A line of a batch's input, and the line of output that answers it."""
 
-import json
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sightserve.engines.errors import RequestError
 from sightserve.server.batches.wire import Label, LineError
+from sightserve.server.bounded_json import JsonError, read_json
 from sightserve.server.errors import describe
-from sightserve.server.generation.answers import Usage
+from sightserve.server.generation.usage import Usage
 from sightserve.server.storage.database import reporting_disk_faults
 from sightserve.server.validation import parse
 from sightserve.server.wire import JsonObject, as_json
@@ -62,14 +62,11 @@ def scan(path: Path, after: Line) -> Iterator[tuple[Line, RequestError | None]]:
 def _as_object(data: bytes) -> JsonObject:
     code = "invalid_json_line"
     try:
-        value: Any = json.loads(data.decode("utf-8-sig"))
+        value = read_json(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise RequestError("It is not UTF-8 text. Save the file as UTF-8.", code=code) from error
-    except (ValueError, RecursionError) as error:
-        reason = (
-            f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        )
-        raise RequestError(f"It is not one whole JSON object: {reason}.", code=code) from error
+    except JsonError as error:
+        raise RequestError(f"It is not one whole JSON object: {error}.", code=code) from error
     if not isinstance(value, dict):
         raise RequestError("It is not a JSON object. Put each request on a line of its own.", code=code)
     return value

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from sightserve.server.batches.feeder import SPARE_LINES, Feeder
+from sightserve.server.batches.feeder import SPARE_LINES, Feeder, Source
 from sightserve.server.batches.ledger import Ledger
 from sightserve.server.batches.lines import Line, Result
 from sightserve.server.batches.store import Batches
@@ -38,7 +38,7 @@ class Run:
         await self._patiently(ledger.close)
 
     async def _answer_lines(self, ledger: Ledger) -> None:
-        endpoint = BY_PATH[ledger.batch["endpoint"]]
+        source = Source(BY_PATH[ledger.batch["endpoint"]], ledger.input, ledger.batch["owner"])
         running: set[asyncio.Task[Result]] = set()
         ahead: deque[Line] = deque()
         last, has_more = 0, True
@@ -48,9 +48,7 @@ class Run:
                     ahead += (more := await self._patiently(ledger.unanswered, last))
                     last, has_more = more[-1].number if more else last, bool(more)
                 while ahead and len(running) < self._feeder.max_lines + SPARE_LINES:
-                    running.add(
-                        asyncio.create_task(self._feeder.answer(endpoint, ledger.input, ahead.popleft()))
-                    )
+                    running.add(asyncio.create_task(self._feeder.answer(source, ahead.popleft())))
                 if not running:
                     return
                 await asyncio.wait([*running, self._stopped], return_when=asyncio.FIRST_COMPLETED)

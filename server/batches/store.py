@@ -7,9 +7,11 @@ from typing import NamedTuple, cast
 
 from sightserve.engines.errors import RequestError
 from sightserve.server.batches.wire import Batch, BatchRequest, Status, notice
-from sightserve.server.storage.database import Database, new_id
+from sightserve.server.storage.database import IS_OWNED, Database, new_id
 from sightserve.server.storage.files import Files
 from sightserve.server.storage.listing import Listing, listing_of
+
+MAX_UNFINISHED = 10_000
 
 
 class Due(NamedTuple):
@@ -21,10 +23,11 @@ class Batches:
     def __init__(self, database: Database, files: Files, model_identity: str) -> None:
         self.database, self.files, self._model_identity = database, files, model_identity
 
-    def create(self, request: BatchRequest, model: str) -> Batch:
+    def create(self, request: BatchRequest, model: str, owner: str) -> Batch:
         batch_id, now, expiry = new_id("batch_"), int(time.time()), request.output_expires_after
         values = request.model_dump(include={"endpoint", "input_file_id", "completion_window"}) | {
             "id": batch_id,
+            "owner": owner,
             "model": model,
             "model_identity": self._model_identity,
             "metadata": json.dumps(request.metadata),
@@ -34,27 +37,32 @@ class Batches:
             "expires_at": now + request.window_seconds,
         }
         with self.database.writing() as db:
-            if self.files.find(db, request.input_file_id)["purpose"] != "batch":
+            if self.files.find(db, request.input_file_id, owner)["purpose"] != "batch":
                 raise RequestError(
                     "The input file must be uploaded with the purpose 'batch'.", "input_file_id"
                 )
             self.files.check_room(1, self.files.room(db))  # its results will be kept whatever their size
+            if db.execute("SELECT count(*) FROM unfinished_batches").fetchone()[0] >= MAX_UNFINISHED:
+                message = f"{MAX_UNFINISHED:,} batches at most may be unfinished. Wait, or cancel some."
+                raise RequestError(message, code="storage_quota_exceeded")
             db.execute(f"INSERT INTO batches ({', '.join(values)}) VALUES (:{', :'.join(values)})", values)
             return self._object(find(db, batch_id))
 
-    def get(self, batch_id: str) -> Batch:
+    def get(self, batch_id: str, owner: str) -> Batch:
         with self.database.reading() as db:
-            return self._object(find(db, batch_id))
+            return self._object(self._find_own(db, batch_id, owner))
 
-    def listing(self, after: str | None, limit: int) -> Listing[Batch]:
-        query = "SELECT * FROM batches WHERE :after IS NULL OR id < :after ORDER BY id DESC LIMIT :limit + 1"
+    def listing(self, owner: str, after: str | None, limit: int) -> Listing[Batch]:
+        query = f"""
+            SELECT * FROM batches WHERE {IS_OWNED} AND (:after IS NULL OR id < :after)
+            ORDER BY id DESC LIMIT :limit + 1"""
+        values = {"after": after, "limit": limit, **self.database.owning(owner)}
         with self.database.reading() as db:
-            return listing_of(
-                list(map(self._object, db.execute(query, {"after": after, "limit": limit}))), limit
-            )
+            return listing_of(list(map(self._object, db.execute(query, values))), limit)
 
-    def cancel(self, batch_id: str) -> Batch:
+    def cancel(self, batch_id: str, owner: str) -> Batch:
         with self.database.drawing_on_reserve(), self.database.writing() as db:
+            self._find_own(db, batch_id, owner)
             advance(db, batch_id, "cancelling", "validating", "in_progress")
             batch = self._object(find(db, batch_id))
         if batch["status"] not in ("cancelling", "cancelled"):
@@ -78,6 +86,11 @@ class Batches:
                 WHERE id NOT IN (SELECT id FROM unfinished_batches) LIMIT 200)"""
         with self.database.drawing_on_reserve(), self.database.writing() as db:
             return db.execute(query).rowcount > 0
+
+    def _find_own(self, db: sqlite3.Connection, batch_id: str, owner: str) -> sqlite3.Row:
+        if (row := find(db, batch_id))["owner"] not in self.database.owning(owner).values():
+            raise _missing(batch_id)
+        return row
 
     def _object(self, row: sqlite3.Row) -> Batch:
         batch = {name: row[name] for name in Batch.__annotations__ if name in row.keys()}  # noqa: SIM118
@@ -103,8 +116,12 @@ class Batches:
 def find(db: sqlite3.Connection, batch_id: str) -> sqlite3.Row:
     row: sqlite3.Row | None = db.execute("SELECT * FROM batches WHERE id = ?", [batch_id]).fetchone()
     if not row:
-        raise RequestError(f"The batch '{batch_id[:100]}' does not exist.", code="batch_not_found")
+        raise _missing(batch_id)
     return row
+
+
+def _missing(batch_id: str) -> RequestError:
+    return RequestError(f"The batch '{batch_id[:100]}' does not exist.", code="batch_not_found")
 
 
 def advance(db: sqlite3.Connection, batch_id: str, status: Status, *only_from: Status) -> None:

@@ -2,25 +2,25 @@
 
 import asyncio
 import base64
-import json
-from collections.abc import Callable, Coroutine
 from typing import Any, get_args
 
-from fastapi.routing import APIRoute
-from starlette.datastructures import MutableHeaders
+from pydantic import BaseModel
+from python_multipart.exceptions import FormParserError
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message
 
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail
-from sightserve.server.access import refuse_other_sites
+from sightserve.server.bodies import Handler, JsonRoute, Parsed, bounded
+from sightserve.server.bounded_json import JsonError, read_json
 from sightserve.server.chat.wire import ChatRequest
 from sightserve.server.errors import blaming
 from sightserve.server.generation.unsupported import IGNORED
+from sightserve.server.validation import parse
 from sightserve.server.wire import JsonObject
 
 MEDIA_TYPE = "multipart/form-data"
+MAX_FIELDS = 1000
 OWN_FIELDS: dict[str, JsonObject] = {
     "image": {"type": "array", "items": {"type": "string", "format": "binary"}},
     "file": {"type": "string", "format": "binary", "description": "The same as `image`. Both take PDFs."},
@@ -37,29 +37,26 @@ TEXT_FIELDS = frozenset(
 KNOWN_FIELDS = IGNORED.union(OWN_FIELDS, ChatRequest.model_fields) - {"messages"}
 
 
-class JsonOrFormRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle_json = super().get_route_handler()
-
-        async def handle(request: Request) -> Response:
-            if not request.headers.get("content-type", "").lower().startswith(MEDIA_TYPE):
-                return await handle_json(request)
-            await refuse_other_sites(request)
-            fields = await _fields(request)
-            body = await asyncio.to_thread(lambda: json.dumps(_body(fields)).encode())
-            media_field = next((name for name in ("image", "file") if name in dict(fields)), "prompt")
-            with blaming({"messages": media_field, "response_format": "schema"}):
-                return await handle_json(_with_json_body(request, body))
-
-        return handle
+class JsonOrFormRoute(JsonRoute):
+    async def serve(self, request: Request, model: type[BaseModel], handle: Handler) -> Response:
+        if not request.headers.get("content-type", "").lower().startswith(MEDIA_TYPE):
+            return await super().serve(request, model, handle)
+        fields = await _fields(bounded(request))
+        media_field = next((name for name in ("image", "file") if name in dict(fields)), "prompt")
+        body = await asyncio.to_thread(lambda: parse(model, _body(fields)))
+        with blaming({"messages": media_field, "response_format": "schema"}):
+            return await handle(Parsed(request, body))
 
 
 async def _fields(request: Request) -> list[tuple[str, str | bytes]]:
-    async with request.form() as form:
-        return [
-            (name, value if isinstance(value, str) else await value.read())
-            for name, value in form.multi_items()
-        ]
+    try:
+        async with request.form(max_files=MAX_FIELDS, max_fields=MAX_FIELDS) as form:
+            return [
+                (name, value if isinstance(value, str) else await value.read())
+                for name, value in form.multi_items()
+            ]
+    except FormParserError as error:
+        raise RequestError("The form is malformed.") from error
 
 
 def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
@@ -120,21 +117,11 @@ def _read(name: str, value: str | bytes) -> Any:
 
 def _json(name: str, value: str | bytes) -> Any:
     try:
-        return json.loads(_bytes(value))
-    except (ValueError, RecursionError) as error:
+        return read_json(_bytes(value))
+    except JsonError as error:
         advice = " With curl, put @ before a file's name." * (name == "schema" and isinstance(value, str))
         raise RequestError(f"'{name}' is not JSON: {error}.{advice}", name) from error
 
 
 def _bytes(value: str | bytes) -> bytes:
     return value if isinstance(value, bytes) else value.encode()
-
-
-def _with_json_body(request: Request, body: bytes) -> Request:
-    scope, unread = dict(request.scope), [body]
-    MutableHeaders(scope=scope)["content-type"] = "application/json"
-
-    async def receive() -> Message:
-        return {"type": "http.request", "body": unread.pop()} if unread else await request.receive()
-
-    return Request(scope, receive)

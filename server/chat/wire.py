@@ -7,7 +7,7 @@ from pydantic import Field
 from sightserve.engines.prompt import Detail
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
-from sightserve.server.wire import Exact, Wire, WithoutMedia, refused, string_as
+from sightserve.server.wire import Exact, Many, Wire, WithoutMedia, refused, string_as
 
 
 class Location(Wire):
@@ -67,7 +67,7 @@ Part = Annotated[
     TextPart | RefusalPart | ImagePart | FilePart | VideoPart | AudioUrlPart | AudioPart,
     Field(discriminator="type"),
 ]
-Content = Annotated[list[Part], string_as(lambda text: [{"type": "text", "text": text}], str | list[Part])]
+Content = Annotated[Many[Part], string_as(lambda text: [{"type": "text", "text": text}], str | Many[Part])]
 
 
 class FunctionCall(Wire):
@@ -86,7 +86,7 @@ class ChatMessage(WithoutMedia):
     content: Content | None = None
     name: str = ""
     refusal: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Many[ToolCall] = []
     tool_call_id: str = ""
     function_call: FunctionCall | None = None
     audio: Any = None
@@ -109,7 +109,7 @@ class NamedTool(Wire):
 
 class Allowed(Wire):
     mode: Mode
-    tools: list[NamedTool]
+    tools: Many[NamedTool]
 
 
 class AllowedTools(Wire):
@@ -122,11 +122,11 @@ class TemplateVariables(Exact):
 
 
 class ChatRequest(Options):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: Many[ChatMessage] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tools: Many[ChatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Mode | Annotated[NamedTool | AllowedTools, Field(discriminator="type")] = "auto"
     parallel_tool_calls: bool = True
 

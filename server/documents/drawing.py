@@ -3,22 +3,19 @@
 import asyncio
 import hashlib
 import os
-import signal
-from asyncio.subprocess import Process
 from collections.abc import Hashable
-from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from sightserve.engines import pipes
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail
 from sightserve.engines.recent import Recent
-from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, Task, kind_of
+from sightserve.engines.sandbox import Died, Sandbox
+from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, Task, carry_out, kind_of
 
 NUM_CORES = len(os.sched_getaffinity(0))
 MAX_PROCESSES = NUM_CORES + 2  # some to spare, for while others hang
 CACHE_BYTES = 64 << 20
-OUT_OF_TIME = (-signal.SIGPROF, -signal.SIGALRM)
 
 
 class Document(NamedTuple):
@@ -33,8 +30,7 @@ class Document(NamedTuple):
 
 class Drawing:
     def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(MAX_PROCESSES)
-        self._idle: list[Process] = []
+        self._sandbox = Sandbox(MAX_PROCESSES)
         self._recent = Recent[Pages](CACHE_BYTES)
 
     async def remembered(self, task: Task, document: Document) -> Pages:
@@ -44,43 +40,20 @@ class Drawing:
         return pages
 
     async def carry_out(self, order: Order) -> Pages:
-        async with self._turns:
-            outcome = await self._attempt(order, self._idle.pop() if self._idle else None)
-            if isinstance(outcome, int) and outcome not in OUT_OF_TIME:
-                outcome = await self._attempt(order, None)  # something else may have ended the process
-        if isinstance(outcome, Pages):
-            return outcome
-        raise _blame(order, outcome) if isinstance(outcome, int) else outcome
-
-    async def _attempt(self, order: Order, process: Process | None) -> Pages | RequestError | int:
-        """A number is the status with which the process ended."""
-        if not process or process.returncode is not None:
-            process = await pipes.start_child(f"{__package__}.worker")
-        assert process.stdin and process.stdout
+        errand = self._sandbox.submit(partial(carry_out, order), SECONDS_PER_PAGE)
         try:
-            process.stdin.write(pipes.pack(order))
-            outcome: Pages | RequestError | None = await pipes.receive_async(process.stdout)
-        except asyncio.CancelledError:
-            await _stop(process)
-            raise
-        if outcome is None:
-            return await process.wait()
-        self._idle.append(process)
-        return outcome
+            return await asyncio.wrap_future(errand.outcome)
+        except Died as death:
+            raise _blame(order, death) from death
+        finally:
+            errand.abandon()
 
-    async def aclose(self) -> None:
-        while self._idle:
-            await _stop(self._idle.pop())
+    def close(self) -> None:
+        self._sandbox.close()
 
 
-async def _stop(process: Process) -> None:
-    with suppress(ProcessLookupError):
-        process.kill()
-    await process.communicate()
-
-
-def _blame(order: Order, status: int) -> RequestError:
-    if status in OUT_OF_TIME:
+def _blame(order: Order, death: Died) -> RequestError:
+    if death.ran_out_of_time:
         message = f"A page of the {kind_of(order.data)} takes more than {SECONDS_PER_PAGE} seconds to draw."
     else:
         message = f"The {kind_of(order.data)} is damaged, or needs too much memory to draw."

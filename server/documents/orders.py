@@ -9,7 +9,7 @@ from sightserve.engines.prompt import Detail, Size
 
 Kind = Literal["PDF", "TIFF", "picture"]
 Task = Literal["measure", "draw", "preview"]
-SECONDS_PER_PAGE = 10  # of processor time, so that a busy machine refuses nothing
+SECONDS_PER_PAGE = 10
 # Viewers allow a kilobyte before the header. Pictures and archives that merely hold one have zeros there.
 _PDF_START = re.compile(rb"[^\0]{0,1024}%PDF-")
 
@@ -23,6 +23,12 @@ class Order(NamedTuple):
 class Pages(NamedTuple):
     sizes: list[Size]
     files: list[bytes]  # none to measure, each page whole to draw, small JPEGs of the first few to preview
+
+
+def carry_out(order: Order) -> Pages:
+    from sightserve.server.documents.pages import pages_for  # only the sandbox loads the decoders
+
+    return pages_for(order)
 
 
 def kind_of(data: bytes) -> Kind:

@@ -2,20 +2,20 @@
 
 import base64
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 
-from sightserve.server.access import refuse_other_sites
+from sightserve.server.bodies import bounded
 from sightserve.server.documents.drawing import Drawing
 from sightserve.server.documents.orders import Order
 from sightserve.server.wire import JsonObject
 
 
 def router(drawing: Drawing) -> APIRouter:
-    routes = APIRouter(dependencies=[Depends(refuse_other_sites)], include_in_schema=False)
+    routes = APIRouter(include_in_schema=False)
 
     @routes.post("/playground/preview")
     async def preview(http: Request) -> JsonObject:
-        pages = await drawing.carry_out(Order("preview", await http.body(), "low"))
+        pages = await drawing.carry_out(Order("preview", await bounded(http).body(), "low"))
         urls = [f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in pages.files]
         return {"pages": len(pages.sizes), "previews": urls}
 

@@ -85,7 +85,7 @@ async def _fill(
             tell(f"{row.path}: {row.error}")
         bar.update()
 
-    async with connect(settings.server_url(), settings.api_key) as http:
+    async with connect(settings.server_url(), next(iter(settings.api_key), "")) as http:
         reader = Reader(http, schema, settings)
         await reader.check()
         try:

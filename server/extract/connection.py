@@ -13,9 +13,8 @@ CONNECT_SECONDS = 10
 KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)]
 
 
-def connect(address: str, api_key: str | None) -> httpx.AsyncClient:
+def connect(address: str, key: str) -> httpx.AsyncClient:
     """A client whose base is the server's `/v1`."""
-    key = (api_key or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise RunError("The API key has characters that HTTP cannot carry.")
     try:

@@ -3,15 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from sightserve.engines.contract import (
-    Accepted,
     Delta,
-    Engine,
-    Event,
-    Failed,
     Finished,
     Request,
     TokenLogprobs,
@@ -20,6 +15,8 @@ from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Prompt
 from sightserve.server.generation.confidence import Confidence, confidence_in, confidence_in_calls
 from sightserve.server.generation.jobs import Job, Question
+from sightserve.server.generation.reception import Reception
+from sightserve.server.generation.usage import Usage
 from sightserve.server.tools.calls import CallPiece, CallReader
 
 Reason = Literal["stop", "length", "tool_calls"]
@@ -38,46 +35,20 @@ class Ending(NamedTuple):
     confidence: Confidence | None
 
 
-@dataclass
-class Usage:
-    """So far."""
-
-    prompt_tokens: int = 0
-    image_tokens: int = 0
-    cached_by_prompt: dict[int, int] = field(default_factory=dict)
-    completion_by_choice: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def cached_tokens(self) -> int:
-        return sum(self.cached_by_prompt.values())
-
-    @property
-    def completion_tokens(self) -> int:
-        return sum(self.completion_by_choice.values())
-
-
 class Answers:
-    def __init__(self, engine: Engine, request_id: str, model: str, is_background: bool = False) -> None:
-        self.id, self.model, self.fingerprint = request_id, model, engine.info.fingerprint
+    def __init__(self, reception: Reception, request_id: str, model: str, fingerprint: str) -> None:
+        self.id, self.model, self.fingerprint = request_id, model, fingerprint
         self.created = int(time.time())
         self.usage = Usage()
-        self._engine, self._is_background = engine, is_background
-        self._submitted: list[str] = []
+        self._reception = reception
         self._job: Job
-        self._streams: list[AsyncIterator[Event]] = []
 
     async def start(self, task: Job | Question) -> None:
-        """Returns once the engine has checked everything, so that no status need go out before."""
         if isinstance(task, Question):
             task = await asyncio.to_thread(task.job_after, await self._answer_to(task))
-        self._job, self._streams = task, [self._submit(request) for request in task.requests]
-        for events in self._streams:
-            verdict = await anext(events)
-            if isinstance(verdict, Failed):
-                raise verdict.error
-            assert isinstance(verdict, Accepted)
-            self.usage.prompt_tokens += verdict.prompt_tokens
-            self.usage.image_tokens += verdict.image_tokens
+        self._job = task
+        for first_choice, accepted in (await self._reception.start(task.requests)).items():
+            self.usage.add_prompt(accepted, first_choice)
 
     @property
     def are_calls(self) -> bool:
@@ -90,21 +61,15 @@ class Answers:
             len(blob) for prompt in prompts if isinstance(prompt, Prompt) for blob in prompt.blobs.values()
         )
 
-    def cancel(self) -> None:
-        for request_id in self._submitted:
-            self._engine.cancel(request_id)
-
     async def events(self) -> AsyncIterator[Piece | Ending]:
-        job = self._job
-        for number, (request, events) in enumerate(zip(job.requests, self._streams, strict=True)):
-            first = number * request.num_choices
-            readers = [_Reader(job, request, first + index) for index in range(request.num_choices)]
-            async for event in _progress(events):
-                self.usage.completion_by_choice[first + event.choice] = event.completion_tokens
-                if not event.choice:  # the other choices copy from the first
-                    self.usage.cached_by_prompt[number] = event.cached_tokens
-                reader = readers[event.choice]
-                yield reader.piece(event) if isinstance(event, Delta) else reader.ending(event)
+        requests = [request for request in self._job.requests for _ in range(request.num_choices)]
+        readers = {choice: _Reader(self._job, request, choice) for choice, request in enumerate(requests)}
+        while readers:
+            self.usage.add(event := await self._reception.next())
+            if isinstance(event, Delta):
+                yield readers[event.choice].piece(event)
+            else:
+                yield readers.pop(event.choice).ending(event)
 
     async def by_choice(self) -> list[tuple[Piece, Ending]]:
         """The same events, with each choice's pieces joined."""
@@ -119,16 +84,12 @@ class Answers:
 
     async def _answer_to(self, question: Question) -> list[TokenLogprobs]:
         try:
-            events = [event async for event in _progress(self._submit(question.request))]
+            deltas = await self._reception.ask(question.request)
         except RequestError as error:
             if error.code == "context_length_exceeded":
                 error.args = (f"{error} The text includes the list of tools.",)
             raise
-        return [token for event in events if isinstance(event, Delta) for token in event.logprobs]
-
-    def _submit(self, request: Request) -> AsyncIterator[Event]:
-        self._submitted.append(request_id := f"{self.id}-{len(self._submitted)}")
-        return self._engine.generate(replace(request, id=request_id, is_background=self._is_background))
+        return [token for delta in deltas for token in delta.logprobs]
 
 
 class _Reader:
@@ -158,14 +119,6 @@ class _Reader:
         if constraint and constraint.kind == "json":
             return confidence_in(text, finished.odds, is_whole=finished.reason == "stop")
         return {}
-
-
-async def _progress(events: AsyncIterator[Event]) -> AsyncIterator[Delta | Finished]:
-    async for event in events:
-        if isinstance(event, Failed):
-            raise event.error
-        if not isinstance(event, Accepted):
-            yield event
 
 
 def _joined(choice: int, pieces: list[Piece]) -> Piece:

@@ -24,11 +24,31 @@ class Brief:
     def __post_init__(self) -> None:
         check_confidence(self.blank, self.conversation.toolbox is not None)
 
+    @property
+    def num_answers(self) -> int:
+        return self.blank.num_choices
+
+    @property
+    def text_length(self) -> int:
+        messages, toolbox = self.conversation.messages, self.conversation.toolbox
+        texts = [part for message in messages for part in (*message.parts, message.source)]
+        texts += [text for message in messages for call in message.calls for text in call]
+        texts += [tool.description for tool in toolbox.tools] if toolbox else []
+        return sum(len(text) for text in texts if isinstance(text, str))
+
 
 @dataclass(frozen=True)
 class Job:
     requests: list[Request]  # whose choices are numbered one after the other
     call_format: CallFormat | None = None  # if the answers are calls
+
+    @property
+    def num_answers(self) -> int:
+        return sum(request.num_choices for request in self.requests)
+
+    @property
+    def text_length(self) -> int:
+        return max(len(request.prompt) if isinstance(request.prompt, str) else 0 for request in self.requests)
 
 
 @dataclass(frozen=True)

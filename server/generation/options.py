@@ -4,13 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from sightserve.server.wire import Exact, JsonObject, Wire, WithoutMedia, string_as
+from sightserve.server.wire import Exact, JsonObject, Many, Wire, WithoutMedia, string_as
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
+MAX_STOP_LENGTH = 1000
+MAX_STOP_IDS = 1000
+MAX_SALT_LENGTH = 10_000
 MAX_TOP_LOGPROBS = 20
 
-Stops = Annotated[list[str], Field(max_length=MAX_STOPS)]
+Stops = Annotated[Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
 
 
 class NamedSchema(Exact):
@@ -30,7 +33,7 @@ class StructuredOutputs(Exact):
     definition: JsonObject | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Many[str] | None = None
     grammar: str | None = None
     disable_additional_properties: bool = False
     disable_any_whitespace: bool = False
@@ -59,7 +62,7 @@ class Options(WithoutMedia):
     presence_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_penalty: float = Field(1, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
     seed: int | None = None
 
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -68,7 +71,7 @@ class Options(WithoutMedia):
     n_predict: int = Field(-1, ge=-1)
     min_tokens: int = Field(0, ge=0)
     stop: Annotated[Stops, string_as(lambda stop: [stop], str | Stops)] = []
-    stop_token_ids: list[int] = []
+    stop_token_ids: Many[int] = Field([], max_length=MAX_STOP_IDS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -77,7 +80,7 @@ class Options(WithoutMedia):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Many[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     json_schema: JsonObject | str | None = None
@@ -85,6 +88,6 @@ class Options(WithoutMedia):
     grammar: str | None = None
     ebnf: str | None = None
 
-    cache_salt: str = ""
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
     cache_prompt: bool = True
     priority: int = Field(0, description="Lower goes first in the queue.")

@@ -1,6 +1,5 @@
 """Fields that we do not act on: ignored if they cannot change the answer, and refused if they can."""
 
-import functools
 import logging
 import re
 from typing import Any
@@ -40,6 +39,9 @@ _INSTEAD = {
 }
 _LOOKS_LIKE_A_CONSTRAINT = re.compile("guided|grammar|schema|regex|structur|constrain|format", re.IGNORECASE)
 
+MOST_LOGGED = 256
+_logged: set[str] = set()
+
 log = logging.getLogger(__name__)
 
 
@@ -49,16 +51,20 @@ def check_other_fields(fields: dict[str, Any]) -> None:
             continue
         if name in REFUSED_UNLESS:
             is_refused = value not in REFUSED_UNLESS[name]
-        elif name in REFUSED or _LOOKS_LIKE_A_CONSTRAINT.search(name):
+        elif name in REFUSED or _LOOKS_LIKE_A_CONSTRAINT.search(name[:256]):
             is_refused = bool(value)
         else:
-            _log_unknown(name[:64])
+            _log_unknown(name)
             continue
         if is_refused:
             advice = _INSTEAD.get(name, "Ignoring it could change the answer.")
-            raise RequestError(f"'{name}' is not supported here. {advice}", name, "unsupported_parameter")
+            raise RequestError(
+                f"'{name[:64]}' is not supported here. {advice}", name[:64], "unsupported_parameter"
+            )
 
 
-@functools.lru_cache(maxsize=256)
 def _log_unknown(name: str) -> None:
-    log.info("Ignoring the unknown request field %r", name)
+    """Only what looks like a field's name, and not a prompt or a key in the wrong place."""
+    if name not in _logged and len(_logged) < MOST_LOGGED and re.fullmatch("[a-z_]{1,32}", name):
+        _logged.add(name)
+        log.info("Ignoring the unknown request field %r", name)

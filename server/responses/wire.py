@@ -8,7 +8,7 @@ from sightserve.engines.prompt import Detail
 from sightserve.server.chat.wire import FileSource
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, NamedSchema, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
-from sightserve.server.wire import Exact, JsonObject, Wire, WithoutMedia, refused, string_as
+from sightserve.server.wire import Exact, JsonObject, Many, Wire, WithoutMedia, refused, string_as
 
 LOGPROBS = "message.output_text.logprobs"
 
@@ -37,7 +37,7 @@ class InputFile(FileSource):
 
 InputPart = Annotated[InputText | InputRefusal | InputImage | InputFile, Field(discriminator="type")]
 InputParts = Annotated[
-    list[InputPart], string_as(lambda text: [{"type": "input_text", "text": text}], str | list[InputPart])
+    Many[InputPart], string_as(lambda text: [{"type": "input_text", "text": text}], str | Many[InputPart])
 ]
 
 
@@ -68,13 +68,13 @@ def _message_by_default(item: Any) -> Any:
 Item = Annotated[
     InputMessage | InputCall | InputResult, Field(discriminator="type"), BeforeValidator(_message_by_default)
 ]
-Items = Annotated[list[Item], Field(min_length=1)]
+Items = Annotated[Many[Item], Field(min_length=1)]
 
 
 class FlatTool(Function):
     type: Literal["function"]
     # Hints to the hosted service about when to load a tool, and what it returns.
-    allowed_callers: list[str] | None = None
+    allowed_callers: Many[str] | None = None
     defer_loading: bool = False
     output_schema: JsonObject | None = None
 
@@ -87,7 +87,7 @@ class FlatNamedTool(Wire):
 class FlatAllowedTools(Wire):
     type: Literal["allowed_tools"]
     mode: Mode
-    tools: list[FlatNamedTool]
+    tools: Many[FlatNamedTool]
 
 
 class TextFormat(NamedSchema):
@@ -104,10 +104,10 @@ class ResponseRequest(Options):
     instructions: str | None = None
     text: TextOptions = TextOptions()
     n: Literal[1] = 1
-    include: list[str] = []
+    include: Many[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: dict[str, str] = {}
 
-    tools: list[FlatTool] = Field([], max_length=MAX_TOOLS)
+    tools: Many[FlatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Mode | Annotated[FlatNamedTool | FlatAllowedTools, Field(discriminator="type")] = "auto"
     parallel_tool_calls: bool = True

@@ -9,19 +9,18 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from sightserve.server.errors import StorageError
+from sightserve.server.keys import NOBODY
 
-FORMAT_VERSION = 1  # any change to the tables needs the next number, and a migration to it
 LOCK_SECONDS = 30
 RESERVE_BYTES = 256 << 10
-_TABLES = f"""
-PRAGMA auto_vacuum = FULL;
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS files (
+IS_OWNED = "owner IN (:owner, :inherited)"  # takes the values of `Database.owning`
+_TABLES = """
+CREATE TABLE files (
     id TEXT PRIMARY KEY, bytes INTEGER NOT NULL, filename TEXT NOT NULL, purpose TEXT NOT NULL,
     created_at INTEGER NOT NULL, expires_at INTEGER
 );
-CREATE INDEX IF NOT EXISTS expiring_files ON files (expires_at) WHERE expires_at IS NOT NULL;
-CREATE TABLE IF NOT EXISTS batches (
+CREATE INDEX expiring_files ON files (expires_at) WHERE expires_at IS NOT NULL;
+CREATE TABLE batches (
     id TEXT PRIMARY KEY, model TEXT NOT NULL, model_identity TEXT NOT NULL,
     endpoint TEXT NOT NULL, input_file_id TEXT NOT NULL,
     completion_window TEXT NOT NULL, metadata TEXT NOT NULL, output_seconds INTEGER,
@@ -32,25 +31,35 @@ CREATE TABLE IF NOT EXISTS batches (
     input_tokens INTEGER NOT NULL DEFAULT 0, cached_tokens INTEGER NOT NULL DEFAULT 0,
     output_tokens INTEGER NOT NULL DEFAULT 0
 );
-CREATE INDEX IF NOT EXISTS batches_by_status ON batches (status);
-CREATE VIEW IF NOT EXISTS unfinished_batches AS
+CREATE INDEX batches_by_status ON batches (status);
+CREATE VIEW unfinished_batches AS
     SELECT * FROM batches WHERE status IN ('validating', 'in_progress', 'finalizing', 'cancelling');
-CREATE TABLE IF NOT EXISTS lines (
+CREATE TABLE lines (
     batch_id TEXT NOT NULL, number INTEGER NOT NULL, start INTEGER NOT NULL, length INTEGER NOT NULL,
     custom_id TEXT, is_failure INTEGER, result TEXT,
     PRIMARY KEY (batch_id, number), UNIQUE (batch_id, custom_id)
 );
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
+_OWNERS = """
+ALTER TABLE files ADD COLUMN owner TEXT NOT NULL DEFAULT '';
+ALTER TABLE batches ADD COLUMN owner TEXT NOT NULL DEFAULT '';
+"""
+# Each leads from the format of its index to the next. Change the tables only by adding one.
+_MIGRATIONS = [_TABLES, _OWNERS]
+FORMAT_VERSION = len(_MIGRATIONS)
 
 
 class Database:
     """Nothing is written until it is first used, so a server that stores nothing needs no writable disk."""
 
-    def __init__(self, data_dir: Path) -> None:
+    def __init__(self, data_dir: Path, heir: str = NOBODY) -> None:
+        """The heir also owns what was stored without a key."""
+        self._heir = heir
         self._folder = data_dir.expanduser() / "store"
         self.path = self._folder / "store.sqlite3"
+
+    def owning(self, owner: str) -> dict[str, str]:
+        return {"owner": owner, "inherited": NOBODY if owner == self._heir else owner}
 
     def folder(self, name: str) -> Path:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # other users have no business here
@@ -64,12 +73,9 @@ class Database:
             self.folder("files")
             with closing(sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None)) as connection:
                 connection.row_factory = sqlite3.Row
-                (version,) = connection.execute("PRAGMA user_version").fetchone()
-                if version > FORMAT_VERSION:
-                    raise StorageError("The data folder was written by a later release. Upgrade this server.")
-                if not version:
-                    connection.executescript(_TABLES)
-                    self._fill_reserve()
+                if _version(connection) < FORMAT_VERSION:
+                    with self.drawing_on_reserve():
+                        _migrate(connection)
                 yield connection
 
     @contextmanager
@@ -93,6 +99,24 @@ class Database:
     def _fill_reserve(self) -> None:
         with suppress(OSError):  # as far as it goes
             (self._folder / "reserve").write_bytes(bytes(RESERVE_BYTES))
+
+
+def _version(db: sqlite3.Connection) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise StorageError("The data folder was written by a later release. Upgrade this server.")
+    return version
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    if not _version(db):
+        db.execute("PRAGMA auto_vacuum = FULL")
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        for script in _MIGRATIONS[_version(db) :]:  # another server may have been first
+            for statement in script.split(";"):
+                db.execute(statement)
+        db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 @contextmanager

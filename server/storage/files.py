@@ -12,9 +12,10 @@ from typing import BinaryIO, Literal, NamedTuple, cast
 from typing_extensions import TypedDict
 
 from sightserve.engines.errors import RequestError
-from sightserve.server.storage.database import Database, new_id, reporting_disk_faults
+from sightserve.server.storage.database import IS_OWNED, Database, new_id, reporting_disk_faults
 from sightserve.server.storage.listing import Listing, listing_of
 
+MAX_FILES = 1_000_000
 _COLUMNS = "id, bytes, filename, purpose, created_at, expires_at"
 _IS_LIVE = "(expires_at IS NULL OR expires_at > :now)"
 _IS_UNUSED = "id NOT IN (SELECT input_file_id FROM unfinished_batches)"
@@ -29,6 +30,13 @@ class FileObject(TypedDict):
     status: Literal["processed"]
     created_at: int
     expires_at: int | None
+
+
+class Label(NamedTuple):
+    owner: str
+    filename: str
+    purpose: str
+    seconds: int | None  # until it expires
 
 
 class Draft(NamedTuple):
@@ -62,19 +70,20 @@ class Files:
                 path.unlink(missing_ok=True)
                 raise
 
-    def enrol(
-        self, db: sqlite3.Connection, draft: Draft, filename: str, purpose: str, seconds: int | None
-    ) -> FileObject:
-        now = int(time.time())
-        values = draft.id, draft.file.tell(), filename, purpose, now, seconds and now + seconds
-        db.execute(f"INSERT INTO files ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)", values)
+    def enrol(self, db: sqlite3.Connection, draft: Draft, label: Label) -> FileObject:
+        (owner, filename, purpose, seconds), now = label, int(time.time())
+        values = draft.id, draft.file.tell(), filename, purpose, now, seconds and now + seconds, owner
+        db.execute(f"INSERT INTO files ({_COLUMNS}, owner) VALUES (?, ?, ?, ?, ?, ?, ?)", values)
         return _object(db.execute(f"SELECT {_COLUMNS} FROM files WHERE id = ?", [draft.id]).fetchone())
 
-    def add_upload(self, draft: Draft, filename: str, purpose: str, seconds: int | None) -> FileObject:
+    def add_upload(self, draft: Draft, label: Label) -> FileObject:
         draft.make_durable()
         with self._database.writing() as db:
             self.check_room(draft.file.tell(), self.room(db))
-            return self.enrol(db, draft, filename, purpose, seconds)
+            if db.execute("SELECT count(*) FROM files").fetchone()[0] >= MAX_FILES:
+                message = f"The store holds {MAX_FILES:,} files at most. Delete some."
+                raise RequestError(message, code="storage_quota_exceeded")
+            return self.enrol(db, draft, label)
 
     def room(self, db: sqlite3.Connection | None = None) -> int:
         query = f"SELECT total(bytes) FROM files WHERE {_IS_LIVE} OR NOT {_IS_UNUSED}"
@@ -89,13 +98,14 @@ class Files:
                 code="storage_quota_exceeded",
             )
 
-    def get(self, file_id: str) -> FileObject:
+    def get(self, file_id: str, owner: str) -> FileObject:
         with self._database.reading() as db:
-            return self.find(db, file_id)
+            return self.find(db, file_id, owner)
 
-    def find(self, db: sqlite3.Connection, file_id: str) -> FileObject:
-        query = f"SELECT {_COLUMNS} FROM files WHERE id = :id AND {_IS_LIVE}"
-        if not (row := db.execute(query, {"id": file_id, "now": time.time()}).fetchone()):
+    def find(self, db: sqlite3.Connection, file_id: str, owner: str) -> FileObject:
+        query = f"SELECT {_COLUMNS} FROM files WHERE id = :id AND {_IS_LIVE} AND {IS_OWNED}"
+        values = {"id": file_id, "now": time.time(), **self._database.owning(owner)}
+        if not (row := db.execute(query, values).fetchone()):
             raise _missing(file_id)
         return _object(row)
 
@@ -106,25 +116,31 @@ class Files:
             except FileNotFoundError as error:  # deleted just now
                 raise _missing(stored["id"]) from error
 
+    def read(self, stored: FileObject) -> bytes:
+        with self.open(stored) as file, reporting_disk_faults():
+            return file.read()
+
     def path(self, file_id: str) -> Path:
         """Only for an id that the server made or looked up."""
         return self._database.folder("files") / file_id
 
     def listing(
-        self, purpose: str | None, after: str | None, limit: int, order: Literal["asc", "desc"]
+        self, owner: str, purpose: str | None, after: str | None, limit: int, order: Literal["asc", "desc"]
     ) -> Listing[FileObject]:
         beyond = ">" if order == "asc" else "<"
         query = f"""
-            SELECT {_COLUMNS} FROM files WHERE {_IS_LIVE} AND (:purpose IS NULL OR purpose = :purpose)
+            SELECT {_COLUMNS} FROM files WHERE {_IS_LIVE} AND {IS_OWNED}
+            AND (:purpose IS NULL OR purpose = :purpose)
             AND (:after IS NULL OR id {beyond} :after) ORDER BY id {order} LIMIT :limit + 1"""
         values = {"now": time.time(), "purpose": purpose, "after": after, "limit": limit}
+        values |= self._database.owning(owner)
         with self._database.reading() as db:
             return listing_of([_object(row) for row in db.execute(query, values).fetchall()], limit)
 
-    def delete(self, file_id: str) -> None:
+    def delete(self, file_id: str, owner: str) -> None:
         """A batch's input disappears at once too, but its bytes stay until the batch has ended."""
         with self._database.drawing_on_reserve(), self._database.writing() as db:
-            self.find(db, file_id)
+            self.find(db, file_id, owner)
             db.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
         self.discard_expired()
 

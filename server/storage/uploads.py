@@ -9,7 +9,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
 from sightserve.engines.errors import RequestError
-from sightserve.server.storage.files import FileObject, Files
+from sightserve.server.storage.files import FileObject, Files, Label
 from sightserve.server.validation import parse
 from sightserve.server.wire import Exact
 
@@ -24,7 +24,7 @@ class UploadFields(Exact):
     seconds: int | None = Field(None, alias="expires_after[seconds]", ge=1, le=MAX_SECONDS)
 
 
-async def receive_upload(http: Request, files: Files) -> FileObject:
+async def receive_upload(http: Request, files: Files, owner: str) -> FileObject:
     boundary = parse_options_header(http.headers.get("content-type"))[1].get(b"boundary")
     if not boundary:
         raise RequestError(ADVICE, "file")
@@ -41,7 +41,8 @@ async def receive_upload(http: Request, files: Files) -> FileObject:
         if not form.is_whole or form.filename is None:
             raise RequestError(ADVICE if form.is_whole else "The form is cut short.", "file")
         fields = parse(UploadFields, {name: _text(value) for name, value in form.fields.items() if value})
-        return await asyncio.to_thread(files.add_upload, draft, form.filename, fields.purpose, fields.seconds)
+        label = Label(owner, form.filename, fields.purpose, fields.seconds)
+        return await asyncio.to_thread(files.add_upload, draft, label)
 
 
 class _Form:

@@ -1,18 +1,15 @@
-"""A drawing process. The kernel ends it if a page takes too long, even within native code."""
+"""A document's pages, as a process of the sandbox measures and draws them."""
 
 import io
-import resource
-import signal
-import warnings
 from contextlib import closing
 from typing import Protocol
 
 from PIL import Image
 
-from sightserve.engines import pipes
 from sightserve.engines.errors import RequestError
 from sightserve.engines.pictures import open_picture
 from sightserve.engines.prompt import Size
+from sightserve.engines.sandbox import allow
 from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, kind_of
 from sightserve.server.documents.pdf import Pdf
 from sightserve.server.documents.tiff import Tiff
@@ -20,8 +17,6 @@ from sightserve.server.documents.tiff import Tiff
 MAX_PAGES = 1000
 MAX_DRAWN_BYTES = 512 << 20
 MAX_UNPACKED_PIXELS = 20_000_000  # packing a page takes longer than drawing it, so only long files pay for it
-MAX_MEMORY_BYTES = 3 << 30
-PATIENCE = 12  # times as long by the clock, for a hang that uses no processor
 PREVIEW_PAGES, PREVIEW_SIZE = 8, (1024, 1024)
 
 
@@ -33,7 +28,7 @@ class Paged(Protocol):
     def picture(self, index: int) -> Image.Image: ...
 
 
-def carry_out(order: Order) -> Pages:
+def pages_for(order: Order) -> Pages:
     if (kind := kind_of(order.data)) == "picture":
         picture = open_picture(order.data, "The file")
         return Pages([picture.size], [_preview(picture)])
@@ -56,9 +51,9 @@ def _pages(document: Paged, order: Order) -> Pages:
     num_pixels = sum(width * height for width, height in pages.sizes)
     kind = "BMP" if len(document) == 1 or num_pixels <= MAX_UNPACKED_PIXELS else "PNG"
     for index in range(min(len(document), wanted)):
-        _allow(SECONDS_PER_PAGE)
+        allow(SECONDS_PER_PAGE)
         picture = document.picture(index)
-        _allow(SECONDS_PER_PAGE)
+        allow(SECONDS_PER_PAGE)
         pages.files.append(
             _preview(picture) if order.task == "preview" else _saved(picture, kind, compress_level=1)
         )
@@ -76,31 +71,3 @@ def _preview(picture: Image.Image) -> bytes:
 def _saved(picture: Image.Image, kind: str, **options: int) -> bytes:
     picture.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
-
-
-def _allow(seconds: int) -> None:
-    """From now on. 0 is no limit."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    signal.alarm(seconds * PATIENCE)
-
-
-def _serve() -> None:
-    inbound, outbound = pipes.become_child()
-    warnings.simplefilter("ignore")
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly if the server has gone
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_MEMORY_BYTES)):
-        if not 0 <= resource.getrlimit(limit)[1] < most:
-            resource.setrlimit(limit, (most, most))
-    while order := pipes.receive(inbound):
-        _allow(SECONDS_PER_PAGE)
-        try:
-            outcome: Pages | RequestError = carry_out(order)
-        except RequestError as error:
-            outcome = error
-        _allow(0)
-        pipes.send(outbound, outcome)
-        del order, outcome  # an idle process should not hold a document
-
-
-if __name__ == "__main__":
-    _serve()

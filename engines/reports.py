@@ -1,0 +1,25 @@
+"""What the engine's process tells the server."""
+
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from sightserve.engines.contract import Event, Load, ModelInfo, Tally
+
+Addressed = tuple[str, Event]  # with its request's id
+
+
+class Ready(NamedTuple):
+    info: ModelInfo
+    folder: Path
+
+
+class Vitals(NamedTuple):
+    load: Load
+    kv_usage: float
+    counts: Counter[Tally]  # since the last report
+
+
+class Report(NamedTuple):
+    events: list[Addressed]
+    vitals: Vitals | None = None  # from the step loop alone, so they also show that it turns

@@ -1,0 +1,145 @@
+"""An engine that outlives its process: when that dies or hangs, open requests fail and another starts."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from sightserve.engines.contract import Event, Failed, Finished, Load, Request, Tally
+from sightserve.engines.errors import EngineDown, StartupError, cancelled
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.process import EngineProcess
+from sightserve.engines.watchdog import Watchdog
+
+LONGEST_PAUSE_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def start_engine(options: EngineOptions) -> AsyncIterator["Supervisor"]:
+    """Enters once the model is loaded and warm."""
+    started = time.monotonic()
+    process = await EngineProcess.start(options)
+    supervisor = Supervisor(options, process, time.monotonic() - started)
+    try:
+        yield supervisor
+    finally:
+        supervisor.shut_down()
+        await supervisor.wait_closed()
+
+
+class Supervisor:
+    def __init__(self, options: EngineOptions, process: EngineProcess, load_seconds: float) -> None:
+        self.info = process.ready.info
+        self.load: Load | None = Load()
+        self.kv_usage = 0.0
+        self.totals = Counter[Tally]()
+        # By its folder, so that a restart needs no network and cannot bring a newer revision.
+        self._options = options.model_copy(update={"model": str(process.ready.folder)})
+        self._process = process
+        self._queues: dict[str, asyncio.Queue[Event]] = {}
+        self._load_seconds = min(load_seconds, LONGEST_PAUSE_SECONDS)  # a first start also prepares the model
+        self._ready_at = 0.0
+        self._keeping = asyncio.create_task(self._keep_running())
+
+    def check_ready(self) -> None:
+        if self.load is None:
+            raise self._down()
+
+    def generate(self, request: Request) -> AsyncIterator[Event]:
+        self.check_ready()
+        self._process.send(request)
+        queue = self._queues[request.id] = asyncio.Queue()
+        return self._events(request.id, request.num_choices, queue)
+
+    def cancel(self, request_id: str) -> None:
+        if queue := self._queues.pop(request_id, None):
+            queue.put_nowait(Failed(cancelled()))
+            self._process.send(request_id)
+
+    def shut_down(self) -> None:
+        if not self._keeping.cancelling():
+            self._keeping.cancel()
+            self._fail_all()
+
+    async def wait_closed(self) -> None:
+        await asyncio.wait([self._keeping])
+        await self._process.end()
+
+    async def _keep_running(self) -> None:
+        while True:
+            symptom = await self._watch()
+            self._ready_at = time.monotonic() + self._load_seconds
+            self._fail_all()
+            fate = await self._process.end()
+            log.error("The engine %s. Restarting it.", symptom or fate)
+            self._process, self.load = await self._restart(), Load()
+            self.totals["engine_restarts"] += 1
+
+    async def _watch(self) -> str | None:
+        """Returns once the process has ended, or else with the way in which it hangs."""
+        watchdog = Watchdog(self._process, self._options.step_timeout)
+        listening = asyncio.create_task(self._listen(watchdog))
+        watching = asyncio.create_task(watchdog.until_hung())
+        try:
+            await asyncio.wait([listening, watching], return_when=asyncio.FIRST_COMPLETED)
+            return watching.result() if watching.done() else None
+        finally:
+            listening.cancel()
+            watching.cancel()
+
+    async def _listen(self, watchdog: Watchdog) -> None:
+        async for events, vitals in self._process.reports():
+            if vitals and self.load is not None:
+                watchdog.hear()
+                self.load, self.kv_usage = vitals.load, vitals.kv_usage
+                self.totals.update(vitals.counts)
+            for request_id, event in events:
+                if queue := self._queues.get(request_id):
+                    queue.put_nowait(event)
+
+    async def _restart(self) -> EngineProcess:
+        pause = 1
+        while True:
+            started = time.monotonic()
+            try:
+                process = await self._start_as_before()
+                self._load_seconds = time.monotonic() - started
+                return process
+            except (StartupError, OSError) as error:
+                log.error("%s Trying again in %d s.", error, pause)
+            self._ready_at = time.monotonic() + pause + self._load_seconds
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+    async def _start_as_before(self) -> EngineProcess:
+        process = await EngineProcess.start(self._options)
+        if (found := process.ready.info.fingerprint) != self.info.fingerprint:
+            await process.end()
+            raise StartupError(f"The engine came back as {found}, not as {self.info.fingerprint}.")
+        return process
+
+    def _fail_all(self) -> None:
+        self.load, self.kv_usage = None, 0.0
+        was_alone = len(self._queues) == 1
+        while self._queues:
+            self._queues.popitem()[1].put_nowait(Failed(self._down(was_alone)))
+
+    def _down(self, was_alone: bool = False) -> EngineDown:
+        if self._keeping.cancelling():
+            return EngineDown.for_good()
+        seconds = max(self._ready_at - time.monotonic(), 1)
+        return EngineDown("The engine has stopped, and is being restarted.", seconds, was_alone)
+
+    async def _events(
+        self, request_id: str, unfinished: int, queue: asyncio.Queue[Event]
+    ) -> AsyncIterator[Event]:
+        while unfinished:
+            event = await queue.get()
+            unfinished = 0 if isinstance(event, Failed) else unfinished - isinstance(event, Finished)
+            if not unfinished:
+                self._queues.pop(request_id, None)
+            yield event

@@ -1,0 +1,22 @@
+"""Hands what one key has stored to another."""
+
+from pathlib import Path
+
+from sightserve.engines.errors import StartupError
+from sightserve.server.errors import StorageError
+from sightserve.server.keys import owner_of
+from sightserve.server.storage.database import Database
+
+
+def rekey(data_dir: Path, old_key: str, new_key: str) -> str:
+    """Returns a sentence on what moved."""
+    owners = owner_of(new_key), owner_of(old_key)
+    try:
+        with Database(data_dir).writing() as db:
+            files = db.execute("UPDATE files SET owner = ? WHERE owner = ?", owners).rowcount
+            batches = db.execute("UPDATE batches SET owner = ? WHERE owner = ?", owners).rowcount
+    except StorageError as error:
+        raise StartupError(str(error)) from error
+    if not (files or batches):
+        raise StartupError(f"Nothing is stored under the first key in {data_dir}.")
+    return f"Files handed over: {files}. Batches: {batches}."

@@ -1,0 +1,1 @@
+"""Media that a request names by URL."""
