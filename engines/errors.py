@@ -7,6 +7,8 @@ from typing import Self
 
 log = logging.getLogger(__name__)
 
+from sightserve.engines.schemas.limits import ConstraintError
+
 
 class StartupError(Exception):
     """The model cannot be served or exported as asked."""
@@ -58,4 +60,8 @@ def reading_constraint(param: str | None) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"The constraint is not valid: {error}", param) from error
+        reason = (
+            "it is nested too deeply." if isinstance(error, RecursionError) else "a value in it is malformed."
+        )
+        message = f"The constraint is not valid: {error if isinstance(error, ConstraintError) else reason}"
+        raise RequestError(message, param) from error

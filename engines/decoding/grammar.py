@@ -1,49 +1,86 @@
 """Constraints, enforced by llguidance."""
 
+import copy
 import json
+import time
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from sightserve.engines.contract import Constraint
-from sightserve.engines.decoding.compiling import grammars_of, refuse
-from sightserve.engines.errors import RequestError
+from sightserve.engines.decoding.compiling import LIMITS, TOO_COSTLY, refusal
+from sightserve.engines.decoding.forcing import LONGEST_RUN
+from sightserve.engines.decoding.trial import tried
 from sightserve.engines.tiles import Token
 from sightserve.engines.vocabulary import GRAMMAR_MARK, Vocabulary
 
-LIMITS = LLParserLimits(verbose_errors=False)
 HEALING_REACH = 4  # tokens
+# Several times what a mask takes when llguidance has to try every token.
+SECONDS_PER_MASK_AND_TOKEN = 2e-7
+SECONDS_IN_RESERVE = 1.0
+
+
+class Allowance:
+    """The step loop's time that the choices of a request may take. llguidance tells us no count of its work.
+
+    Its limits hold for one step, and an ambiguous grammar can stay just within them for a whole answer.
+    """
+
+    def __init__(self, vocabulary_size: int, param: str | None) -> None:
+        self._per_mask = SECONDS_PER_MASK_AND_TOKEN * vocabulary_size
+        self._param = param
+        self._left = SECONDS_IN_RESERVE
+
+    def earn(self) -> None:
+        self._left = min(self._left + self._per_mask, SECONDS_IN_RESERVE)
+
+    def __enter__(self) -> None:
+        if self._left < 0:
+            raise refusal(TOO_COSTLY, self._param)
+        self._left += time.thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        self._left -= time.thread_time()
 
 
 class Grammar:
     """Follows one answer. The matcher's errors raise nothing and look like a clean end, so we check."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, param: str | None) -> None:
+    def __init__(
+        self, matcher: LLMatcher, vocabulary: Vocabulary, param: str | None, is_forcing: bool
+    ) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._param = param
+        self._is_forcing = is_forcing
+        self._allowance = Allowance(vocabulary.size, param)
+        self._check()
 
     @classmethod
-    def compile(cls, constraint: Constraint, lead: str, vocabulary: Vocabulary) -> "Grammar":
-        """A grammar for `lead` followed by what the constraint allows. May take a second."""
-        grammars = grammars_of(constraint, "answer")
+    def compile(cls, constraint: Constraint, lead: str, vocabulary: Vocabulary, scope: str = "") -> "Grammar":
+        """A grammar for `lead` followed by what the constraint allows. May take a second or two."""
+        grammars, is_forcing = tried(constraint, vocabulary.for_grammars.vocab_size, scope)
         if lead:
-            grammars.insert(0, {"lark_grammar": f"start: {json.dumps(lead)} @answer"})
+            grammars = json.dumps({"lark_grammar": f"start: {json.dumps(lead)} @answer"}) + f", {grammars}"
         matcher = LLMatcher(
-            vocabulary.for_grammars, json.dumps({"grammars": grammars}), log_level=0, limits=LIMITS
+            vocabulary.for_grammars, f'{{"grammars": [{grammars}]}}', log_level=0, limits=LIMITS
         )
-        if matcher.is_error():
-            refuse(constraint, _complaint(matcher))
-        return cls(matcher, vocabulary, constraint.param)
+        return cls(matcher, vocabulary, constraint.param, is_forcing)
 
     def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._param)
+        """It shares the allowance."""
+        self._allowance.earn()
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
 
     def accepts(self, text: str) -> bool:
         """Whether this would be a whole answer, from here on."""
-        matcher = self._matcher.deep_copy()
-        return matcher.consume_tokens(self._vocabulary.encode_within_answer(text)) and matcher.is_accepting()
+        token_ids = self._vocabulary.encode_within_answer(text)
+        with self._allowance:
+            matcher = self._matcher.deep_copy()
+            return matcher.consume_tokens(token_ids) and matcher.is_accepting()
 
     @property
     def is_complete(self) -> bool:
@@ -54,7 +91,9 @@ class Grammar:
         return self._matcher.is_accepting()
 
     def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._allowance.earn()
+        with self._allowance:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
 
@@ -65,23 +104,33 @@ class Grammar:
         """
         space, followers = self._vocabulary.punctuation.space, self._vocabulary.punctuation.after_space
         if space is not None and allowed[space] and np.count_nonzero(allowed) > 1:
-            allowed[space] = any(self._matcher.validate_tokens([space, after]) == 2 for after in followers)
+            with self._allowance:
+                allowed[space] = any(
+                    self._matcher.validate_tokens([space, after]) == 2 for after in followers
+                )
 
     def consume(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
+        with self._allowance:
+            self._matcher.consume_token(token_id)
         self._check()
 
     def take_forced(self, limit: int) -> list[int]:
         """Consume and return the tokens that must come next."""
-        forced = [] if self.is_complete else self._matcher.compute_ff_tokens()[:limit]
-        if forced:
-            self._matcher.consume_tokens(forced)
+        if self.is_complete or not self._is_forcing:
+            return []
+        with self._allowance:
+            if (
+                len(self._matcher.compute_ff_bytes()) > LONGEST_RUN
+            ):  # making tokens of them is the dearer half
+                raise refusal(f"it forces more than {LONGEST_RUN:,} bytes in a row.", self._param)
+            if forced := self._matcher.compute_ff_tokens()[:limit]:
+                self._matcher.consume_tokens(forced)
         self._check()
         return forced
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"The constraint cannot be enforced: {_complaint(self._matcher)}", self._param)
+            raise refusal(self._matcher.get_error().replace(GRAMMAR_MARK, ""), self._param)
 
 
 def heal(tokens: list[Token], vocabulary: Vocabulary) -> tuple[list[Token], str]:
@@ -104,7 +153,3 @@ def heal(tokens: list[Token], vocabulary: Vocabulary) -> tuple[list[Token], str]
         return tokens[: len(tokens) - len(tail) + len(kept)], rest.decode()
     except UnicodeDecodeError:
         return tokens, ""  # a grammar cannot start inside a character
-
-
-def _complaint(matcher: LLMatcher) -> str:
-    return matcher.get_error().replace(GRAMMAR_MARK, "").partition("<backtrace>")[0].strip()[:500]

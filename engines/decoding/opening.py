@@ -35,6 +35,7 @@ class Opening:
             tokens, healed = heal(prompt.tokens, writing.vocabulary)
             lead = healed + " " * has_space
             if request.constraint or lead:
-                grammar = Grammar.compile(request.constraint or ANY_TEXT, lead, writing.vocabulary)
+                constraint = request.constraint or ANY_TEXT
+                grammar = Grammar.compile(constraint, lead, writing.vocabulary, request.cache_scope)
                 return cls(TokenisedPrompt(tokens, prompt.spans), len(prompt.tokens), grammar, lead)
         return cls(prompt, len(prompt.tokens), drops_space=has_space)

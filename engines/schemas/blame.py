@@ -10,13 +10,13 @@ from llguidance import LLMatcher
 
 from sightserve.engines.schemas.flat import HOLD_BY_NAME, HOLD_SCHEMAS, FlatSchema, Keywords, SchemaError
 
-PATIENCE_SECONDS = 0.5
+PATIENCE_SECONDS = 0.3  # of the processor
 
 
 def blame(schema: FlatSchema) -> SchemaError | None:
-    deadline, complaint_about = time.monotonic() + PATIENCE_SECONDS, functools.cache(_complaint)
+    deadline, complaint_about = time.process_time() + PATIENCE_SECONDS, functools.cache(_complaint)
     for keyword, place, suspect in _suspects(schema):
-        if time.monotonic() > deadline:
+        if time.process_time() > deadline:
             break
         if complaint := complaint_about(json.dumps(suspect)):
             if complaint.startswith("oneOf"):

@@ -1,18 +1,19 @@
 """A schema with its references resolved, and its parts laid out in a list."""
 
+import heapq
 import json
+import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT202012, specification_with
 
+from sightserve.engines.schemas.limits import MAX_DEPTH, WORK_OF_A_PART, ConstraintError, Work, checked_json
+
 Keywords = dict[str, Any]
 
-MAX_SOURCE_LENGTH = 500_000
-# In characters copied. References let a short schema stand for a vast one.
-MAX_WORK = 8 * MAX_SOURCE_LENGTH
-WORK_OF_A_PART, WORK_OF_A_VISIT = 50, 10
 LONGEST_PLACE = 300
 DEFINITIONS = "#/$defs/"
 HOLD_BY_NAME = ("properties", "patternProperties")
@@ -21,9 +22,10 @@ HOLD_SCHEMAS = (
     *HOLD_ALTERNATIVES,
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
 )
+_GIVEN_NAME = re.compile(r'"(?:\$?id|\$anchor|\$dynamicAnchor)": "([^"\\]*(?:\\.[^"\\]*)*)')
 
 
-class SchemaError(ValueError):
+class SchemaError(ConstraintError):
     def __init__(self, keyword: str, place: str, reason: str) -> None:
         super().__init__(f"'{keyword}' at {place} {reason}")
 
@@ -36,12 +38,12 @@ class Part(NamedTuple):
 class FlatSchema:
     """A copy of what the root can reach. Each `$ref` in it names one of `definitions`."""
 
-    def __init__(self, source: str) -> None:
-        """Raises `ValueError` or `RecursionError`, as do the other methods."""
-        schema = json.loads(checked_length(source), parse_constant=_refuse_constant)
+    def __init__(self, source: str, work: Work | None = None) -> None:
+        """Raises `ValueError`, as do the other methods."""
+        schema = checked_json(source)
         if not isinstance(schema, dict):
-            raise ValueError("a schema must be a JSON object.")
-        self._work = 0
+            raise ConstraintError("a schema must be a JSON object.")
+        self.spend = (work or Work()).spend
         dialect = schema.get("$schema")
         self._dialect = specification_with(dialect if isinstance(dialect, str) else "", DRAFT202012)
         self.parts: list[Part] = []
@@ -49,16 +51,10 @@ class FlatSchema:
         self._references: dict[int, str] = {}  # by the identity of what the author wrote
         # A queue, since chains of references may be longer than Python's stack is deep.
         self._uncopied: list[tuple[str, Any, str, Any]] = []
-        resolver = Registry().resolver_with_root(self._resource(schema, "#"))
-        self.root = {"$ref": self._refer_to(schema, "#", resolver)}
+        self.root = {"$ref": self._refer_to(schema, "#", self._resolver(schema))}
         while self._uncopied:
             name, *original = self._uncopied.pop()
             self.definitions[name] = self._copy(*original)
-
-    def spend(self, work: int = WORK_OF_A_VISIT) -> None:
-        self._work += work
-        if self._work > MAX_WORK:
-            raise ValueError("its references make it too large.")
 
     def views(self, start: Any) -> Iterator[Keywords]:
         """The parts that all speak of one value, outermost first."""
@@ -84,6 +80,18 @@ class FlatSchema:
 
     def standalone(self, keywords: Keywords) -> Keywords:
         return keywords | {"$defs": self.definitions}
+
+    def _resolver(self, schema: Keywords) -> Any:
+        resource, text = self._resource(schema, "#"), json.dumps(schema)
+        uri = resource.id() or ""
+        registry: Registry[Any] = Registry().with_resource(uri, resource)
+        if names := _GIVEN_NAME.findall(text):
+            # Nested names add up to an address, which each further name and each reference is joined to.
+            longest_address = sum(heapq.nlargest(MAX_DEPTH // 2, map(len, names)))
+            self.spend(longest_address // 2 * (len(names) + text.count('"$ref": ')))
+            with suppress(Exception):  # a reference that needs the search will fail in the same way
+                registry = registry.crawl()  # or each reference to a name would search the whole schema
+        return registry.resolver(uri)
 
     def _refer_to(self, schema: Any, place: str, resolver: Any) -> str:
         if id(schema) not in self._references:
@@ -131,19 +139,9 @@ class FlatSchema:
         return resource
 
 
-def checked_length(source: str) -> str:
-    if len(source) > MAX_SOURCE_LENGTH:
-        raise ValueError(f"it is longer than {MAX_SOURCE_LENGTH:,} characters.")
-    return source
-
-
 def held(keywords: Keywords, keyword: str, kind: type) -> Any:
     """Empty where the keyword is missing or malformed. llguidance will refuse the second."""
     return value if isinstance(value := keywords.get(keyword), kind) else kind()
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number.")
 
 
 def pointer_step(step: str | int) -> str:

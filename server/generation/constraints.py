@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from sightserve.engines.contract import Constraint, ConstraintKind
-from sightserve.engines.errors import RequestError
+from sightserve.engines.errors import RequestError, reading_constraint
+from sightserve.engines.schemas.limits import checked_length
 from sightserve.server.generation.options import NamedSchema, Options, ResponseFormat
 from sightserve.server.wire import JsonObject
 
@@ -41,13 +42,15 @@ def constraint_of(options: Options, *more: Spelling) -> Constraint | None:
     if value == []:
         raise RequestError("There must be at least one choice.", param)
     whitespace = outputs.whitespace_pattern
-    return Constraint(
-        kind,
-        value if isinstance(value, str) else json.dumps(value),
-        param,
-        is_closed=outputs.disable_additional_properties,
-        whitespace=options.guided_whitespace_pattern if whitespace is None else whitespace,
-    )
+    whitespace = options.guided_whitespace_pattern if whitespace is None else whitespace
+    with reading_constraint(param):
+        return Constraint(
+            kind,
+            checked_length(value if isinstance(value, str) else json.dumps(value)),
+            param,
+            is_closed=outputs.disable_additional_properties,
+            whitespace=whitespace and checked_length(whitespace),
+        )
 
 
 def schema_in(kind: str, named: NamedSchema, param: str) -> JsonObject | None:

@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from sightserve.engines.contract import Constraint
-from sightserve.engines.errors import RequestError
+from sightserve.engines.errors import RequestError, reading_constraint
+from sightserve.engines.schemas.limits import checked_length
 from sightserve.server.wire import Exact, JsonObject
 
 MAX_TOOLS = 128
+MAX_TOTAL_LENGTH = 2_000_000  # of all their schemas and descriptions
 
 Mode = Literal["none", "auto", "required"]
 
@@ -51,13 +53,13 @@ class Toolbox:
 
 def toolbox_of(functions: dict[str, Function], selection: Selection, is_parallel: bool) -> Toolbox | None:
     """The functions come by their places in the request."""
-    tools: dict[str, Tool] = {}
+    places: dict[str, str] = {}
     for place, function in functions.items():
-        if function.name in tools:
+        if function.name in places:
             raise RequestError(f"Two tools are named '{function.name}'.", f"{place}.name")
-        tools[function.name] = _tool(function, f"{place}.parameters")
-    names = list(tools) if selection.names is None else list(dict.fromkeys(selection.names))
-    if unknown := [name for name in names if name not in tools]:
+        places[function.name] = place
+    names = list(places) if selection.names is None else list(dict.fromkeys(selection.names))
+    if unknown := [name for name in names if name not in places]:
         raise RequestError(
             f"'tool_choice' names '{unknown[0][:64]}', which is not in 'tools'.", "tool_choice"
         )
@@ -65,12 +67,18 @@ def toolbox_of(functions: dict[str, Function], selection: Selection, is_parallel
         raise RequestError("'tool_choice' requires a call, but there is no tool to call.", "tool_choice")
     if selection.mode == "none" or not names:
         return None
-    chosen = [tools[name] for name in names]
+    chosen, length = [], 0
+    for place in map(places.__getitem__, names):
+        chosen.append(tool := _tool(functions[place], f"{place}.parameters"))
+        length += len(tool.description) + len(tool.arguments.source)
+        if length > MAX_TOTAL_LENGTH:
+            raise RequestError(f"The tools are longer than {MAX_TOTAL_LENGTH:,} characters in all.", "tools")
     return Toolbox(chosen, selection.mode == "required", is_parallel and not selection.is_single)
 
 
 def _tool(function: Function, param: str) -> Tool:
-    schema = json.dumps(function.parameters or {"properties": {}})
+    with reading_constraint(param):
+        schema = checked_length(json.dumps(function.parameters or {"properties": {}}))
     # Closed, because LiteLLM strips `additionalProperties`, and no function takes arguments it did not name.
     arguments = Constraint("json", schema, param, is_closed=True, is_object=True)
     return Tool(function.name, function.description.strip(), arguments)
