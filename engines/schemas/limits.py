@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 MAX_SOURCE_LENGTH = 500_000
 MAX_DEPTH = 100  # llguidance reads 128 levels, some of which our rewrites take
-TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep."
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Use '$ref' for deep parts and for recursion."
 # In characters copied. References let a short schema stand for a vast one.
 MAX_WORK = 8 * MAX_SOURCE_LENGTH
 WORK_OF_A_PART, WORK_OF_A_VISIT = 50, 10

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sightserve.engines.contract import Constraint
 from sightserve.engines.errors import reading_constraint
 from sightserve.engines.schemas.flat import FlatSchema, Keywords, held
+from sightserve.engines.schemas.limits import Work
 
 LONGEST_MEANING = 200  # characters beside a key; the prompt has the whole description
 DEEPEST_INDENT = 12
@@ -23,12 +24,12 @@ class Field(NamedTuple):
     options: list[Any]
 
 
-def fields_of(constraint: Constraint | None) -> list[Field]:
+def fields_of(constraint: Constraint | None, work: Work | None = None) -> list[Field]:
     """The root, then each field in order."""
     if not (constraint and constraint.kind == "json"):
         return []
     with reading_constraint(constraint.param):
-        return list(_fields(FlatSchema(constraint.source)))
+        return list(_fields(FlatSchema(constraint.source, work)))
 
 
 def listing(fields: list[Field]) -> list[str]:
