@@ -27,7 +27,7 @@ class EngineError(Exception):
     """One request cannot be answered, through a fault of ours."""
 
     @classmethod
-    def logged(cls, cause: Exception) -> Self:
+    def logged(cls, cause: BaseException) -> Self:
         """For an error that was not written for users, and so must not reach them."""
         log.error("A request failed", exc_info=cause)
         return cls("The server failed on this request. Its log has the details.")

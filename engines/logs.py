@@ -5,7 +5,7 @@ import logging
 import os
 import traceback
 from datetime import UTC, datetime
-from typing import Any
+from typing import IO, Any
 
 FORMAT_VARIABLE = "SIGHTSERVE_LOG_FORMAT"
 
@@ -28,13 +28,13 @@ class _Json(_Text):
         return json.dumps(line | getattr(record, "fields", {}) | trace)
 
 
-def configure_logging(log_format: str | None = None) -> None:
+def configure_logging(log_format: str | None = None, stream: IO[str] | None = None) -> None:
     """A format that is named here also holds for child processes."""
     if log_format:
         os.environ[FORMAT_VARIABLE] = log_format
     if log_format == "json":
         os.environ |= {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(stream)
     is_json = os.environ.get(FORMAT_VARIABLE) == "json"
     handler.setFormatter(_Json() if is_json else _Text())
     logging.basicConfig(handlers=[handler], force=True)

@@ -1,11 +1,13 @@
-"""Processes that decode strangers' files, so that a crash or a hang in native code fails one request.
+"""Processes that read strangers' files and grammars, so that a crash or a hang in native code fails one request.
 
 The kernel ends a process that overruns its time. They start when they are first needed.
 """
 
+import os
 import resource
 import signal
 import subprocess
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,9 +17,10 @@ from typing import Generic, TypeVar
 
 from sightserve.engines import pipes
 from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.logs import configure_logging
 
 MAX_MEMORY_BYTES = 3 << 30
-PATIENCE = 12  # times as long by the clock, for a hang that uses no processor
+PATIENCE_SECONDS = 120  # more by the clock, for a hang that uses no processor
 
 Result = TypeVar("Result")
 Process = subprocess.Popen[bytes]
@@ -26,12 +29,13 @@ Process = subprocess.Popen[bytes]
 class Died(Exception):
     def __init__(self, status: int) -> None:
         self.ran_out_of_time = status in (-signal.SIGPROF, -signal.SIGALRM)
+        self.was_killed = status == -signal.SIGKILL
 
 
 class Errand(Generic[Result]):
     outcome: Future[Result]
 
-    def __init__(self, call: Callable[[], Result], seconds: int) -> None:
+    def __init__(self, call: Callable[[], Result], seconds: float) -> None:
         self.order = call, seconds
         self.is_abandoned = False
         self._process: Process | None = None
@@ -51,11 +55,12 @@ class Errand(Generic[Result]):
 
 
 class Sandbox:
-    def __init__(self, num_processes: int) -> None:
+    def __init__(self, num_processes: int, memory_bytes: int = MAX_MEMORY_BYTES) -> None:
+        self._command = [*pipes.child_command(__name__), str(memory_bytes)]
         self._turns = ThreadPoolExecutor(num_processes)
         self._idle: list[Process] = []
 
-    def submit(self, call: Callable[[], Result], seconds: int) -> Errand[Result]:
+    def submit(self, call: Callable[[], Result], seconds: float) -> Errand[Result]:
         """`call` must pickle. The seconds are of processor time, so that a busy machine refuses nothing."""
         errand = Errand(call, seconds)
         errand.outcome = self._turns.submit(self._carry_out, errand)
@@ -70,13 +75,17 @@ class Sandbox:
         try:
             process = self._idle.pop()
         except IndexError:
-            return self._attempt(errand, _start())
+            return self._attempt(errand, self._start())
         try:
             return self._attempt(errand, process)
         except Died as death:
-            if death.ran_out_of_time or errand.is_abandoned:
+            if not death.was_killed or errand.is_abandoned:
                 raise
-        return self._attempt(errand, _start())  # something else may have ended the process
+        return self._attempt(errand, self._start())  # it may have been for something else
+
+    def _start(self) -> Process:
+        pipe = subprocess.PIPE
+        return subprocess.Popen(self._command, stdin=pipe, stdout=pipe, env=pipes.child_environment())
 
     def _attempt(self, errand: Errand[Result], process: Process) -> Result:
         assert process.stdin and process.stdout
@@ -93,15 +102,10 @@ class Sandbox:
         return outcome[0]
 
 
-def allow(seconds: int) -> None:
+def allow(seconds: float) -> None:
     """Within an errand, gives it this much time from now on. 0 is no limit."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    signal.alarm(seconds * PATIENCE)
-
-
-def _start() -> Process:
-    command, pipe = pipes.child_command(__name__), subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=pipes.child_environment())
+    signal.alarm(int(seconds) + PATIENCE_SECONDS if seconds else 0)
 
 
 def _end(process: Process) -> int:
@@ -110,10 +114,13 @@ def _end(process: Process) -> int:
     return process.returncode
 
 
-def _serve() -> None:
+def _serve(memory_bytes: int) -> None:
     inbound, outbound = pipes.become_child()
     warnings.simplefilter("ignore")
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_MEMORY_BYTES)):
+    # What native code prints may quote the input. Only our own log stays open.
+    configure_logging(stream=os.fdopen(os.dup(2), "w"))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, memory_bytes)):
         if not 0 <= resource.getrlimit(limit)[1] < most:
             resource.setrlimit(limit, (most, most))
     while order := pipes.receive(inbound):
@@ -121,7 +128,7 @@ def _serve() -> None:
         del order  # an idle process should not hold a file
 
 
-def _outcome_of(call: Callable[[], Result], seconds: int) -> list[Result] | Exception:
+def _outcome_of(call: Callable[[], Result], seconds: float) -> list[Result] | Exception:
     allow(seconds)
     try:
         return [call()]
@@ -132,4 +139,4 @@ def _outcome_of(call: Callable[[], Result], seconds: int) -> list[Result] | Exce
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(int(sys.argv[1]))

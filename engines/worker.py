@@ -12,6 +12,7 @@ from typing import IO
 from sightserve.engines import pipes
 from sightserve.engines.allocator import release_free_pages
 from sightserve.engines.contract import Load, Request
+from sightserve.engines.decoding import trial
 from sightserve.engines.decoding.choice import Choice
 from sightserve.engines.decoding.step_loop import StepLoop, failure
 from sightserve.engines.errors import StartupError
@@ -45,8 +46,8 @@ class Worker:
 
     def serve(self) -> None:
         options: EngineOptions = pipes.receive(self._inbound)
-        threading.Thread(target=_then_exit, args=[self._read], daemon=True).start()
         try:
+            self._start_threads()
             family, runner = load_model(options)
             self._intake = Intake(family, runner.traits)
             self._intake.pictures.warm_up()
@@ -68,6 +69,10 @@ class Worker:
             if events or owes_report or loop.load != reported:
                 reported = loop.load
                 self._send(Report(events, loop.take_vitals()))
+
+    def _start_threads(self) -> None:
+        threading.Thread(target=_then_exit, args=[self._read], daemon=True).start()
+        trial.warm_up()
 
     def _take_mail(self, loop: StepLoop) -> bool:
         """Returns whether there was an id among it."""

@@ -57,7 +57,7 @@ def busy():
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):
-            if child.cmdline()[-1:] == ["sightserve.engines.sandbox"] and child.cpu_percent(0.3) > 10:
+            if "sightserve.engines.sandbox" in child.cmdline() and child.cpu_percent(0.3) > 10:
                 found.append(child)
     return found
 

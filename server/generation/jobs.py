@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from sightserve.engines.contract import Constraint, Request, Sampling, Stopping, TokenLogprobs
 from sightserve.engines.errors import RequestError
+from sightserve.engines.schemas.limits import Work
 from sightserve.server.generation.descriptions import fields_of, key_meanings, note_on
 from sightserve.server.generation.messages import Conversation, Loaded
 from sightserve.server.generation.prompting import PromptWriter
@@ -86,7 +87,8 @@ class Planner:
         return Job([replace(self._blank, prompt=prompt, key_meanings=key_meanings(fields))])
 
     def _calls(self, tools: list[Tool], is_parallel: bool) -> Job:
-        call_format, fields = CallFormat(tools, is_parallel), [fields_of(tool.arguments) for tool in tools]
+        call_format, work = CallFormat(tools, is_parallel), Work()
+        fields = [fields_of(tool.arguments, work) for tool in tools]
         request = replace(
             self._blank,
             prompt=self._writer.write(self._turns, self._conversation, note_on_calls(call_format, fields)),
