@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-log = logging.getLogger(__name__)
-
 from sightserve.engines.schemas.limits import ConstraintError
+
+log = logging.getLogger(__name__)
 
 
 class StartupError(Exception):

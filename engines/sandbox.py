@@ -1,4 +1,4 @@
-"""Processes that read strangers' files and grammars, so that a crash or a hang in native code fails one request.
+"""Processes that read strangers' files and grammars, where a crash or a hang fails one request.
 
 The kernel ends a process that overruns its time. They start when they are first needed.
 """

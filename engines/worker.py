@@ -27,8 +27,8 @@ INTAKE_THREADS = 16  # most of them wait for the sandbox, and should not keep a 
 TEXT_INTERVAL_SECONDS = 0.02
 RELEASE_INTERVAL_SECONDS = 3
 # llguidance recurses along a grammar's references, and an overflow would take every request with it.
-# This holds the deepest grammar that fits the limit on size. Only the part in use costs memory.
-STACK_BYTES = 1024 * MIB
+# This is many times the stack on which each has been tried. Only the part in use costs memory.
+STACK_BYTES = 256 * MIB
 
 log = logging.getLogger("sightserve.engines.worker")
 
@@ -46,8 +46,9 @@ class Worker:
 
     def serve(self) -> None:
         options: EngineOptions = pipes.receive(self._inbound)
+        threading.Thread(target=_then_exit, args=[self._read], daemon=True).start()
+        trial.warm_up()
         try:
-            self._start_threads()
             family, runner = load_model(options)
             self._intake = Intake(family, runner.traits)
             self._intake.pictures.warm_up()
@@ -69,10 +70,6 @@ class Worker:
             if events or owes_report or loop.load != reported:
                 reported = loop.load
                 self._send(Report(events, loop.take_vitals()))
-
-    def _start_threads(self) -> None:
-        threading.Thread(target=_then_exit, args=[self._read], daemon=True).start()
-        trial.warm_up()
 
     def _take_mail(self, loop: StepLoop) -> bool:
         """Returns whether there was an id among it."""

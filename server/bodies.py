@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, get_type_hints
 
 from fastapi.routing import APIRoute
@@ -56,7 +57,7 @@ class JsonRoute(APIRoute):
 
     def get_route_handler(self) -> Handler:
         handle, model = super().get_route_handler(), get_type_hints(self.endpoint).get("body")
-        return (lambda request: self.serve(request, model, handle)) if model else handle
+        return partial(self.serve, model=model, handle=handle) if model else handle
 
     async def serve(self, request: Request, model: type[BaseModel], handle: Handler) -> Response:
         if not _JSON_TYPE.match(content_type := request.headers.get("content-type", "")):

@@ -71,7 +71,7 @@ def test_responses(puppet):
 BAD_LINES = [
     (b'{"custom_id": "cut', None, "not one whole JSON object"),
     (b"[1]", None, "not a JSON object"),
-    (b"[" * 5000, None, "recursion"),
+    (b"[" * 5000, None, "200 deep"),
     (b'{"custom_id": "caf\xe9"}', None, "UTF-8"),
     (b'{"custom_id": "\\ud83d"}', None, "custom_id"),
     (b"x" * 25_000, None, "over"),

@@ -13,6 +13,7 @@ from sightserve.engines.contract import Constraint, Stopping
 from sightserve.engines.decoding import grammar, trial
 from sightserve.engines.decoding.grammar import Grammar
 from sightserve.engines.errors import RequestError
+from sightserve.engines.sandbox import Sandbox
 from sightserve.engines.schemas.flat import FlatSchema
 from sightserve.engines.schemas.limits import Work
 from sightserve.engines.schemas.narrowing import narrow
@@ -60,8 +61,8 @@ def compiled(vocabulary):
 @pytest.fixture
 def processes(monkeypatch):
     """New ones, whose output this test captures."""
-    with closing(trial._Processes()) as processes:
-        monkeypatch.setattr(trial, "_processes", processes)
+    with closing(Sandbox(1, trial.MAX_MEMORY_BYTES)) as processes:
+        monkeypatch.setattr(trial, "_sandbox", processes)
         yield processes
 
 
@@ -161,8 +162,8 @@ def test_a_busy_or_dead_process_holds_up_no_other_constraint(compiled, processes
 
 
 def test_a_constraint_is_tried_once_in_each_scope(compiled, monkeypatch):
-    asked, ask = [], trial._processes.ask
-    monkeypatch.setattr(trial._processes, "ask", lambda *order: asked.append(order) or ask(*order))
+    asked, ask = [], trial._sandbox.submit
+    monkeypatch.setattr(trial._sandbox, "submit", lambda *order: asked.append(order) or ask(*order))
     for scope in "aaba":
         assert compiled(Constraint("regex", "once"), scope).accepts("once")
     assert len(asked) == 2
