@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sightserve.engines.contract import Delta, Failed, Finished, Request
+from sightserve.engines.contract import Delta, Failed, Finished, Request, Sampling, Stopping
 from sightserve.engines.decoding.choice import start_choices
 from sightserve.engines.decoding.opening import Writing
 from sightserve.engines.decoding.step_loop import StepLoop
@@ -57,6 +57,19 @@ def context_of(prompt):
         rows = np.concatenate([embeddings_of(tile) for tile in span.tiles])[span.rows]
         context[span.start : span.end] = rows.ravel().tolist()
     return context
+
+
+def greedy(count, **fields):
+    stopping = Stopping(max_tokens=count, ignore_eos=True)
+    return {"sampling": Sampling(temperature=0), "stopping": stopping, "top_logprobs": 0, **fields}
+
+
+def plain_answer(script, prompt, count, context_length, short_rope_limit):
+    context, tokens = context_of(prompt), []
+    while len(tokens) < count and len(context) < context_length:
+        tokens.append(int(script(context, len(context) > (short_rope_limit or 1e9)).argmax()))
+        context.append(tokens[-1])
+    return tokens
 
 
 class ScriptedRunner:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -14,7 +15,9 @@ import numpy as np
 import openai
 import psutil
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
+TINY = Path(__file__).parent / "stored" / "export-format-1"  # starts in a second, and holds 128 tokens
 COMMAND = [sys.executable, "-m", "sightserve.server"]
 
 
@@ -40,6 +43,14 @@ class Asking:
         options = {"model": self.model, "temperature": 0, "max_tokens": 8} | options
         return self.client.chat.completions.create(messages=messages, extra_body=extra, **options)
 
+    def metrics(self):
+        """Summed over their labels, and without the prefix."""
+        totals = Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                totals[sample.name.removeprefix("sightserve:")] += sample.value
+        return dict(totals)
+
 
 class Server(Asking):
     def __init__(self, *arguments):
@@ -54,7 +65,6 @@ class Server(Asking):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         self.http = httpx.Client(base_url=self.url, timeout=120)
         self.model = self.client.models.list().data[0].id
-        (self.engine,) = psutil.Process(self.process.pid).children()
         return self
 
     def __exit__(self, *_):
@@ -68,14 +78,20 @@ class Server(Asking):
     def log(self):
         return self._log.read_text()
 
-    def _address(self):
-        assert self.process.poll() is None, self.log
-        match = re.search(r"Serving .* at (http://\S+)/v1", self.log)
-        return match and match[1]
+    @property
+    def engine(self):
+        children = psutil.Process(self.process.pid).children()
+        (engine,) = [child for child in children if "sightserve.engines.worker" in child.cmdline()]
+        return engine
 
     def load(self):
         health = self.http.get("/health").json()
         return health["running"], health["waiting"]
+
+    def _address(self):
+        assert self.process.poll() is None, self.log
+        match = re.search(r"Serving .* at (http://\S+)/v1", self.log)
+        return match and match[1]
 
 
 def text(words):

@@ -152,10 +152,9 @@ def test_a_costly_constraint_is_refused_quietly_and_the_next_is_served(
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_busy_or_dead_process_holds_up_no_other_constraint(compiled, processes):
-    with processes._take():
-        assert compiled(Constraint("regex", "busy")).accepts("busy")
-    idle = processes._idle.queue[0]
+def test_a_dead_process_fails_no_constraint(compiled, processes):
+    assert compiled(Constraint("regex", "alive")).accepts("alive")
+    (idle,) = processes._idle
     idle.kill()
     idle.wait()
     assert compiled(Constraint("regex", "dead")).accepts("dead")

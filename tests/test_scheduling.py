@@ -1,66 +1,14 @@
 """The scheduler and both caches, on a scripted runner."""
 
-import random
 from dataclasses import replace
 
 import pytest
-from scripted import ROOMY, TILE_BYTES, Bench, ScriptedRunner, context_of, logits_after, prompt_of, stuttering
+from scripted import ROOMY, TILE_BYTES, Bench, ScriptedRunner, greedy, prompt_of
 
-from sightserve.engines.contract import Load, Sampling, Stopping
+from sightserve.engines.contract import Load, Stopping
+from sightserve.engines.decoding.fairness import MAX_OVERTAKES
 from sightserve.engines.errors import EngineError
 from sightserve.engines.runner import Limits
-
-
-def greedy(count, **fields):
-    stopping = Stopping(max_tokens=count, ignore_eos=True)
-    return {"sampling": Sampling(temperature=0), "stopping": stopping, "top_logprobs": 0, **fields}
-
-
-def plain_answer(script, prompt, count, context_length, short_rope_limit):
-    context, tokens = context_of(prompt), []
-    while len(tokens) < count and len(context) < context_length:
-        tokens.append(int(script(context, len(context) > (short_rope_limit or 1e9)).argmax()))
-        context.append(tokens[-1])
-    return tokens
-
-
-@pytest.mark.parametrize("seed", range(200))
-def test_any_traffic_through_any_caches_gives_the_plain_answers(vocabulary, seed):
-    rng = random.Random(seed)
-    limits = Limits(
-        rng.randint(1, 5), 64, rng.choice([64, 100, 400]), rng.choice([1, 3, 16, 64]), rng.randint(1, 2)
-    )
-    traits = {name: rng.random() < 0.8 for name in ("can_chunk", "can_reuse_prefix", "gives_all_logits")}
-    traits["batches_neighbours"] = rng.random() < 0.5
-    script = rng.choice([logits_after, stuttering])
-    runner = ScriptedRunner(
-        limits, script, short_rope_limit=rng.choice([None, 20]), cheap_tokens=rng.choice([0, 6]), **traits
-    )
-    cache_bytes = TILE_BYTES * rng.choice([1, 3, 100])
-    bench, expected = Bench(vocabulary, runner, cache_bytes), {}
-    for _ in range(14):
-        items = rng.choices([100, 100, 100, 101, (1,), (2,), (1, 3), (4, 4)], k=rng.randint(1, 7))
-        prompt, count, choices = prompt_of(*items), rng.randint(1, 24), rng.choice([1, 1, 3])
-        fields = {"cache_scope": rng.choice("aab"), "is_background": seed % 2 and rng.random() < 0.5}
-        request_id = bench.add(prompt, **greedy(count, num_choices=choices, **fields))
-        tokens = plain_answer(script, prompt, count, 64, runner.traits.short_rope_limit)
-        expected[request_id] = choices, [vocabulary.bytes_of(token) for token in tokens]
-        for _ in range(rng.choice([0, 0, 2, 15])):
-            bench.step()
-            assert not traits["can_chunk"] or bench.loop._encoder_cache.num_bytes <= max(
-                cache_bytes, 2 * TILE_BYTES
-            )
-        if rng.random() < 0.2:
-            bench.loop.cancel(cancelled := rng.choice(list(expected)))
-            del expected[cancelled]
-    bench.drain()
-
-    assert bench.loop.load == Load(0, 0)
-    for request_id, (choices, tokens) in expected.items():
-        for choice in range(choices):
-            answer = bench.answers[request_id, choice]
-            assert [entry.chosen.token for entry in answer.logprobs] == tokens
-            assert answer.finished.reason == "length"
 
 
 def test_the_prefix_cache_knows_which_image_it_holds(vocabulary):
@@ -168,3 +116,44 @@ def test_background_work_makes_way_and_sleeps(vocabulary, limits):
         return steps
 
     assert steps_for_a_live_answer(4) == steps_for_a_live_answer(0)
+
+
+def steps_until_answered(bench, request_id):
+    for step in range(1, 1000):
+        bench.step()
+        if bench.answers[request_id, 0].finished:
+            return step
+
+
+@pytest.mark.parametrize(
+    "limits", [Limits(8, 400, 4000, 400), Limits(32, 400, 400, 400)], ids=["slots", "tokens"]
+)
+@pytest.mark.parametrize(("prompts", "choices"), [(1, 40), (40, 1)])
+def test_a_request_with_many_answers_makes_way_for_a_small_one(vocabulary, limits, prompts, choices):
+    bench = Bench(vocabulary, ScriptedRunner(limits))
+    for _ in range(prompts):
+        bench.add(prompt_of(*[5] * 40), **greedy(300, num_choices=choices, group="huge", priority=-1))
+    for _ in range(5):
+        bench.step()
+    assert bench.loop.load.running >= 8  # it has all that nobody else wants
+    assert steps_until_answered(bench, bench.add(prompt_of(*[6] * 60), **greedy(3))) <= 4
+
+
+@pytest.mark.parametrize("item", [(1,), 7], ids=["tiles", "text"])
+def test_a_long_prompt_and_short_ones_both_get_on(vocabulary, item):
+    bench = Bench(vocabulary, ScriptedRunner(replace(ROOMY, step_tokens=8)))
+    long = bench.add(prompt_of(*[(n,) for n in range(10, 60)] if item != 7 else [8] * 390), **greedy(1))
+    for scope in range(99):
+        short = bench.add(prompt_of(item, *[9] * 4), **greedy(1, cache_scope=str(scope)))
+        assert steps_until_answered(bench, short) <= 8
+    assert bench.answers[long, 0].finished
+
+
+def test_small_requests_pass_one_that_waits_for_room_but_not_for_ever(vocabulary):
+    bench = Bench(vocabulary, ScriptedRunner(Limits(4, 400, 400, 400)))
+    bench.add(prompt_of(*[1] * 200), **greedy(150))
+    large = bench.add(prompt_of(*[2] * 300), **greedy(1))
+    waits = [
+        steps_until_answered(bench, bench.add(prompt_of(3), **greedy(1))) for _ in range(MAX_OVERTAKES + 1)
+    ]
+    assert max(waits[:-1]) <= 2 and bench.answers[large, 0].finished

@@ -1,0 +1,22 @@
+"""A server of the script's own, started as the tests start theirs."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from serving import Server, data_url, file_bytes, image, text, wait_until
+
+__all__ = ["Server", "data_url", "file_bytes", "image", "resident_mb", "text", "wait_until"]
+
+
+def resident_mb(server):
+    """Of the server and all its processes."""
+    root, total = psutil.Process(server.process.pid), 0
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total >> 20
