@@ -23,6 +23,7 @@ MAX_PARTS = 500
 MAX_NAMED_BYTES = 512 << 20  # by ids and URLs in one request, since a short name stands for any amount
 MAX_DRAWN_BYTES = 1 << 30
 FETCHES_AT_ONCE = 4
+READING_SECONDS = 300  # for one request, whose many slow URLs could otherwise hold its place for an hour
 # Encoders wrap lines, escape symbols and use the alphabet for URLs.
 _ESCAPES = {f"%{code:02{case}}".encode(): bytes([code]) for code in b"+/=\r\n " for case in "xX"}
 _USUAL_ALPHABET = bytes.maketrans(b"-_", b"+/")
@@ -81,10 +82,8 @@ class MediaLoader:
                 raise RequestError(f"This model takes no {part.modality.resolved.lower()} input.", part.param)
 
     async def _read(self, parts: list[MediaPart], exchange: Exchange) -> dict[MediaPart, bytes]:
-        allowance, turns = (
-            Allowance(MAX_NAMED_BYTES, "files", exchange.ticket),
-            asyncio.Semaphore(FETCHES_AT_ONCE),
-        )
+        allowance = Allowance(MAX_NAMED_BYTES, "files", exchange.ticket)
+        turns = asyncio.Semaphore(FETCHES_AT_ONCE)
 
         async def read(part: MediaPart) -> bytes:
             async with turns:
@@ -99,7 +98,11 @@ class MediaLoader:
 
         reading = [asyncio.create_task(read(part)) for part in parts]
         try:
-            return dict(zip(parts, await asyncio.gather(*reading), strict=True))
+            contents = await asyncio.wait_for(asyncio.gather(*reading), READING_SECONDS)
+            return dict(zip(parts, contents, strict=True))
+        except TimeoutError as error:
+            message = f"The files of one request may take {READING_SECONDS} seconds at most to fetch."
+            raise RequestError(message, code="failed_to_download_image") from error
         finally:
             for task in reading:
                 task.cancel()

@@ -69,6 +69,8 @@ class Fetcher:
             raise _failure(f"it took more than {SECONDS} seconds") from error
         except (httpx.HTTPError, OSError) as error:
             raise _failure("the connection broke off") from error
+        except zlib.error as error:
+            raise _failure("it is not packed as its server says") from error
 
     async def _follow(self, url: httpx.URL, charge: Charge) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
@@ -132,7 +134,8 @@ class Fetcher:
 
 def _parse(text: str, base: httpx.URL | None = None) -> httpx.URL:
     try:
-        return base.join(text) if base else httpx.URL(text)
+        url = base.join(text) if base else httpx.URL(text)
+        return url.copy_with(host=url.raw_host.decode())  # httpx finds some faults only on a second look
     except (httpx.InvalidURL, ValueError) as error:
         raise _refusal("The URL is not valid. A file inline starts 'data:image/jpeg;base64,'.") from error
 
@@ -145,13 +148,15 @@ async def _content(response: httpx.Response, charge: Charge) -> bytes:
     unpacker, data = zlib.decompressobj(zlib.MAX_WBITS | 32), bytearray()
     async for chunk in response.aiter_raw():
         _check_size(response.num_bytes_downloaded)
-        try:
-            chunk = unpacker.decompress(chunk, MAX_BYTES + 1 - len(data)) if is_packed else chunk
-        except zlib.error as error:
-            raise _failure("it is not packed as its server says") from error
+        if is_packed:
+            chunk = await asyncio.to_thread(unpacker.decompress, chunk, MAX_BYTES + 1 - len(data))
         _check_size(len(data) + len(chunk))
         charge(len(chunk))
         data += chunk
+        if unpacker.unused_data:  # zlib would copy all that follows the end anew for each chunk
+            break
+    if is_packed and (unpacker.unused_data or not unpacker.eof):
+        raise zlib.error
     return bytes(data)
 
 
