@@ -278,20 +278,19 @@ def test_a_certificate_is_checked_against_the_name(tmp_path, monkeypatch):
     tls.load_cert_chain(certificate, key)
     resolve = Network(names={"a.test": ["127.0.0.1"], "b.test": ["127.0.0.1"]}).resolve
 
-    def fetch(url):
+    async def fetch(*hosts):
         fetcher = Fetcher(Settings(allow_url_host="a.test b.test"), resolve)
-        return asyncio.run(fetcher.fetch(url, lambda _: None))
+        for host in hosts:
+            assert await fetcher.fetch(f"https://{host}/a.png", lambda _: None) == PICTURE
 
     with mock_site(tls) as site:
         named, other = (f"{name}.test:{site.server_port}" for name in "ab")
         with pytest.raises(RequestError, match="certificate"):
-            fetch(f"https://{named}/a.png")
+            asyncio.run(fetch(named))
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        assert fetch(f"https://{named}/a.png") == PICTURE
-        with pytest.raises(
-            RequestError, match="certificate"
-        ):  # even straight after a good one at its address
-            fetch(f"https://{named}/?to=https://{other}/a.png")
+        asyncio.run(fetch(named))
+        with pytest.raises(RequestError, match="certificate"):  # even right after a good one at its address
+            asyncio.run(fetch(named, other))
         assert site.hosts == [named, named]
 
 
