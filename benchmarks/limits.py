@@ -12,8 +12,9 @@ import random
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from statistics import median
 
 import httpx
@@ -84,19 +85,25 @@ HUGE = {
 }
 
 
+def post(server, data):
+    """httpx takes seconds of its own to send a large body."""
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        started = time.monotonic()
+        connection.request("POST", CHAT, data, {"content-type": "application/json"})
+        error = json.load(connection.getresponse()).get("error")
+        return {"seconds": round(time.monotonic() - started, 2)} | (
+            {"error": error["message"][:70]} if error else {}
+        )
+
+
 def measure(server, body):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     before = peak = resident_mb(server)
     with ThreadPoolExecutor(1) as pool:
-        sending = pool.submit(
-            server.http.post, CHAT, content=data, headers={"content-type": "application/json"}
-        )
-        while not sending.done():
-            time.sleep(0.03)
+        posting = pool.submit(post, server, data)
+        while wait([posting], 0.1).not_done:
             peak = max(peak, resident_mb(server))
-    response = sending.result()
-    seconds = round(response.elapsed.total_seconds(), 2)
-    return {"status": response.status_code, "seconds": seconds, "added_mb": peak - before}
+    return posting.result() | {"added_mb": max(peak, resident_mb(server)) - before}
 
 
 def refusals(server):

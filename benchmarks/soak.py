@@ -19,7 +19,7 @@ import traffic
 from local import Server, resident_mb, wait_until
 
 CLIENTS = 32
-SMALL_CACHES = ["--kv-cache-mb", 64, "--encoder-cache-mb", 2, "--max-sequences", 16]
+SMALL_CACHES = ["--kv-cache-mb", 32, "--encoder-cache-mb", 2, "--max-sequences", 16]
 MOST_GROWTH = 1.05  # of memory, from the second quarter of the run to the last
 
 

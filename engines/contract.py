@@ -125,7 +125,7 @@ class Finished:
     completion_tokens: int
     cached_tokens: int
     odds: list[Odds]
-    running_seconds: float  # since it first got a slot
+    running_seconds: float = field(compare=False)  # since it first got a slot
 
 
 @dataclass(frozen=True)

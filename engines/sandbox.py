@@ -73,15 +73,18 @@ class Sandbox:
 
     def _carry_out(self, errand: Errand[Result]) -> Result:
         try:
-            process = self._idle.pop()
-        except IndexError:
-            return self._attempt(errand, self._start())
-        try:
-            return self._attempt(errand, process)
+            return self._attempt(errand, self._take())
         except Died as death:
             if not death.was_killed or errand.is_abandoned:
                 raise
         return self._attempt(errand, self._start())  # it may have been for something else
+
+    def _take(self) -> Process:
+        with suppress(IndexError):
+            while (process := self._idle.pop()).poll() is not None:
+                _end(process)
+            return process
+        return self._start()
 
     def _start(self) -> Process:
         pipe = subprocess.PIPE

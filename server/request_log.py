@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from http import HTTPMethod
 
 from starlette.datastructures import MutableHeaders
@@ -48,10 +49,16 @@ class RequestLog:
         route = getattr(scope.get("route"), "path", "-")
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "-"
         fields = {"id": exchange.id, "method": method, "route": route, "status": status}
-        fields |= {"seconds": round(exchange.seconds, 3), "client": (scope["client"] or "-")[0]}
+        fields |= {"seconds": round(exchange.seconds, 3), "client": _client(scope)}
         code = None
         if exchange.error:
             details = describe(exchange.error).body["error"]
             code = exchange.notes["error"] = details["code"] or details["type"]
         self._metrics.count_request(route, status, code)
         log.info("request", extra={"fields": fields | exchange.notes})
+
+
+def _client(scope: Scope) -> str:
+    """A proxy on loopback may name it, in `X-Forwarded-For`."""
+    address: str = (scope["client"] or "-")[0]
+    return address if re.fullmatch("[0-9a-fA-F:.]{1,45}", address) else "-"

@@ -245,9 +245,12 @@ def test_a_hang_or_a_crash_fails_its_own_request_alone(puppet):
 
     with ThreadPoolExecutor() as pool:
         crashing = pool.submit(refusal, puppet, endless)
-        for _ in ("first try", "second try"):
+        for sent in (
+            signal.SIGKILL,
+            signal.SIGSEGV,
+        ):  # the first is not the file's fault, so it is tried again
             (process,) = wait_until(busy)
-            process.send_signal(signal.SIGSEGV)
+            process.send_signal(sent)
             wait_until(lambda process=process: not process.is_running())
         assert "damaged" in crashing.result().message
         hanging = pool.submit(refusal, puppet, endless)
