@@ -1,8 +1,9 @@
 """The request as clients send it."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from sightserve.engines.prompt import Detail
 from sightserve.server.chat.wire import FileSource
@@ -77,6 +78,16 @@ class FlatTool(Function):
     allowed_callers: Many[str] | None = None
     defer_loading: bool = False
     output_schema: JsonObject | None = None
+
+    @field_validator("parameters", "output_schema")
+    @classmethod
+    def _is_json(cls, schema: JsonObject) -> JsonObject:
+        """The reply repeats even a schema that nothing compiles, and Python reads 1e999 as Infinity."""
+        try:
+            json.dumps(schema, allow_nan=False)
+        except ValueError as error:
+            raise ValueError("Every number in it must be finite") from error
+        return schema
 
 
 class FlatNamedTool(Wire):
