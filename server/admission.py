@@ -53,7 +53,8 @@ class Admission:
         """How long that many places take to come free at the recent pace, after those promised to others."""
         now = time.monotonic()
         pace = (now - self._busy_since) / max(len(self._departures), 1)
-        self._promised_until = min(max(self._promised_until, now) + places * pace, now + LONGEST_WAIT_SECONDS)
+        longest = min(self.live.answers * pace, LONGEST_WAIT_SECONDS)  # by then the queue would be empty
+        self._promised_until = min(max(self._promised_until, now) + places * pace, now + longest)
         return self._promised_until - now
 
 

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from starlette.types import Scope
 
+from sightserve.engines.errors import EngineDown, RequestError
 from sightserve.server.admission import Ticket
 from sightserve.server.keys import NOBODY
 
@@ -30,6 +31,9 @@ class Exchange:
     def close(self) -> None:
         self.at_end.close()
         self.ticket.give_back()
+        if isinstance(error := self.error, RequestError | EngineDown):
+            # Its frames hold the body in a cycle, which the collector may not come to for gigabytes.
+            error.__traceback__ = error.__cause__ = error.__context__ = None
 
 
 def exchange_of(scope: Scope) -> Exchange:

@@ -160,3 +160,11 @@ def test_an_unforeseen_error_reaches_neither_the_caller_nor_the_log_in_words(cap
         sandbox.submit(partial(int, "a secret"), 5).outcome.result()
     logged = capfd.readouterr().err
     assert "ValueError" in logged and "secret" not in logged + str(caught.value)
+
+
+def test_the_processes_open_no_port_but_the_server_s(tiny):
+    with tiny() as server:
+        server.ask([image(noise(9, 9))], {"guided_regex": "a+"})
+        root = psutil.Process(server.process.pid)
+        assert not any(child.net_connections("all") for child in root.children(recursive=True))
+        assert {connection.laddr.port for connection in root.net_connections()} == {server.http.base_url.port}

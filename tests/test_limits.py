@@ -145,7 +145,7 @@ def test_callers_are_told_to_come_back_at_the_pace_that_places_come_free(monkeyp
             Ticket(queue).take(answers)
         return caught.value.retry_seconds
 
-    assert [wait(), wait(), wait(2), wait(99)] == [3, 6, 12, 60]
+    assert [wait(), wait(), wait(2), wait(99)] == [3, 6, 12, 15]
 
 
 def test_a_reader_that_stops_costs_a_bounded_buffer_and_gets_an_error(puppet, monkeypatch):

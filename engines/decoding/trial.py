@@ -38,6 +38,7 @@ def tried(constraint: Constraint, vocabulary_size: int, scope: str) -> Translati
         try:
             translation = errand.outcome.result()
         except Died as death:
+            warm_up()
             raise refusal(TOO_COSTLY, constraint.param) from death
         _passed.put(key, translation, len(translation.grammars) + BYTES_OF_AN_ENTRY)
     return translation

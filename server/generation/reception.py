@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from sightserve.engines.contract import Accepted, Delta, Engine, Event, Failed, Finished, Request
+from sightserve.engines.contract import Accepted, Delta, Engine, Failed, Finished, Request
 from sightserve.engines.errors import RequestError, cancelled
 from sightserve.server.exchange import Exchange
 from sightserve.server.generation.usage import Meter
@@ -29,14 +29,14 @@ class Reception:
 
     async def ask(self, request: Request) -> list[Delta]:
         """For a question of our own, whose answer the caller does not get."""
-        return [event async for event in _checked(self._submit(request)) if isinstance(event, Delta)]
+        return [event async for event in self._submit(request) if isinstance(event, Delta)]
 
     async def start(self, requests: list[Request]) -> dict[int, Accepted]:
         """Returns each verdict by its first choice. One at a time, so that many prompts hold up no one."""
         verdicts = {}
         self._num_unfinished, first = sum(request.num_choices for request in requests), 0
         for request in requests:
-            events = _checked(self._submit(request))
+            events = self._submit(request)
             accepted = await anext(events)
             assert isinstance(accepted, Accepted)
             self.meter.count_prompt(accepted, first)
@@ -52,15 +52,18 @@ class Reception:
             self._num_held -= 1 + _num_logprobs(event)
         return event
 
-    def _submit(self, request: Request) -> AsyncIterator[Event]:
+    async def _submit(self, request: Request) -> AsyncIterator[Accepted | Progress]:
         exchange, self._num_submitted = self._exchange, self._num_submitted + 1
         if exchange.error:
             raise exchange.error
         request_id = f"{exchange.id}-{self._num_submitted}"
         self.at_end.callback(self._engine.cancel, request_id)
-        return self._engine.generate(
-            replace(request, id=request_id, group=exchange.id, is_background=exchange.ticket.is_background)
-        )
+        is_background = exchange.ticket.is_background
+        request = replace(request, id=request_id, group=exchange.id, is_background=is_background)
+        async for event in self._engine.generate(request):
+            if isinstance(event, Failed):
+                raise exchange.error or event.error  # the first prompt to fail cancels the others
+            yield event
 
     async def _receive(self, events: AsyncIterator[Accepted | Progress], first: int) -> None:
         try:
@@ -101,13 +104,6 @@ class Reception:
         self.meter.note_totals()
         self._exchange.ticket.drop_answers()
         self.at_end.close()
-
-
-async def _checked(events: AsyncIterator[Event]) -> AsyncIterator[Accepted | Progress]:
-    async for event in events:
-        if isinstance(event, Failed):
-            raise event.error
-        yield event
 
 
 def _num_logprobs(event: Progress) -> int:
