@@ -56,7 +56,8 @@ async def _end(child: Process) -> int:
     assert child.stdin
     child.stdin.close()
     with suppress(TimeoutError):
-        await asyncio.wait_for(child.wait(), 0.1)  # killing one that has just ended would lose its status
+        async with asyncio.timeout(0.1):  # killing one that has just ended would lose its status
+            await child.wait()
     with suppress(ProcessLookupError):
         child.kill()
     await child.communicate()

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from sightserve.engines.contract import Event, Failed, Finished, Load, Request, Tally
 from sightserve.engines.errors import EngineDown, StartupError, cancelled
@@ -14,8 +15,14 @@ from sightserve.engines.process import EngineProcess
 from sightserve.engines.watchdog import Watchdog
 
 LONGEST_PAUSE_SECONDS = 30
+LOAD_PATIENCE = 10  # times as long as the first start took
 
 log = logging.getLogger(__name__)
+
+
+class _Open(NamedTuple):
+    events: asyncio.Queue[Event]
+    group: str
 
 
 @asynccontextmanager
@@ -40,8 +47,9 @@ class Supervisor:
         # By its folder, so that a restart needs no network and cannot bring a newer revision.
         self._options = options.model_copy(update={"model": str(process.ready.folder)})
         self._process = process
-        self._queues: dict[str, asyncio.Queue[Event]] = {}
+        self._open: dict[str, _Open] = {}
         self._load_seconds = min(load_seconds, LONGEST_PAUSE_SECONDS)  # a first start also prepares the model
+        self._load_timeout = max(options.step_timeout, LOAD_PATIENCE * load_seconds)
         self._ready_at = 0.0
         self._keeping = asyncio.create_task(self._keep_running())
 
@@ -52,12 +60,12 @@ class Supervisor:
     def generate(self, request: Request) -> AsyncIterator[Event]:
         self.check_ready()
         self._process.send(request)
-        queue = self._queues[request.id] = asyncio.Queue()
-        return self._events(request.id, request.num_choices, queue)
+        opened = self._open[request.id] = _Open(asyncio.Queue(), request.group or request.id)
+        return self._events(request.id, request.num_choices, opened.events)
 
     def cancel(self, request_id: str) -> None:
-        if queue := self._queues.pop(request_id, None):
-            queue.put_nowait(Failed(cancelled()))
+        if opened := self._open.pop(request_id, None):
+            opened.events.put_nowait(Failed(cancelled()))
             self._process.send(request_id)
 
     def shut_down(self) -> None:
@@ -98,8 +106,8 @@ class Supervisor:
                 self.load, self.kv_usage = vitals.load, vitals.kv_usage
                 self.totals.update(vitals.counts)
             for request_id, event in events:
-                if queue := self._queues.get(request_id):
-                    queue.put_nowait(event)
+                if opened := self._open.get(request_id):
+                    opened.events.put_nowait(event)
 
     async def _restart(self) -> EngineProcess:
         pause = 1
@@ -109,14 +117,17 @@ class Supervisor:
                 process = await self._start_as_before()
                 self._load_seconds = time.monotonic() - started
                 return process
-            except (StartupError, OSError) as error:
+            except StartupError as error:
                 log.error("%s Trying again in %d s.", error, pause)
+            except Exception:
+                log.exception("The engine did not start. Trying again in %d s.", pause)
             self._ready_at = time.monotonic() + pause + self._load_seconds
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
     async def _start_as_before(self) -> EngineProcess:
-        process = await EngineProcess.start(self._options)
+        async with asyncio.timeout(self._load_timeout):
+            process = await EngineProcess.start(self._options)
         if (found := process.ready.info.fingerprint) != self.info.fingerprint:
             await process.end()
             raise StartupError(f"The engine came back as {found}, not as {self.info.fingerprint}.")
@@ -124,9 +135,9 @@ class Supervisor:
 
     def _fail_all(self) -> None:
         self.load, self.kv_usage = None, 0.0
-        was_alone = len(self._queues) == 1
-        while self._queues:
-            self._queues.popitem()[1].put_nowait(Failed(self._down(was_alone)))
+        was_alone = len({opened.group for opened in self._open.values()}) == 1
+        while self._open:
+            self._open.popitem()[1].events.put_nowait(Failed(self._down(was_alone)))
 
     def _down(self, was_alone: bool = False) -> EngineDown:
         if self._keeping.cancelling():
@@ -141,5 +152,5 @@ class Supervisor:
             event = await queue.get()
             unfinished = 0 if isinstance(event, Failed) else unfinished - isinstance(event, Finished)
             if not unfinished:
-                self._queues.pop(request_id, None)
+                self._open.pop(request_id, None)
             yield event

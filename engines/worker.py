@@ -100,7 +100,7 @@ class Worker:
         try:
             accepted, choices = self._intake.prepare(request, lambda: request.id in self._preparing)
             self._send(Report([(request.id, accepted)]))
-        except Exception as error:
+        except BaseException as error:  # as a panic in Rust is
             choices = []
             self._send(Report([(request.id, failure(error))]))
         with self._handing_over:

@@ -66,9 +66,10 @@ class Service:
     ) -> None:
         media = await self._media.load(brief.conversation.messages, brief.blank.cache_scope, exchange)
         guess = min(GUESSED_PICTURE_BYTES * sum(map(len, media.values())), TILE_BYTES // 8)
-        place = Place(guess, (exchange.ticket.is_background, brief.blank.priority))
-        if media:
+        place = Place(guess, (brief.blank.priority,))
+        if media and not exchange.ticket.is_background:  # a batch has its own room, and may sleep in it
             reception.at_end.callback(self._tiles.leave, place)
             await self._tiles.enter(place)
         await answers.start(await asyncio.to_thread(lambda: Planner(brief, media, self._writer).plan()))
-        self._tiles.resize(place, PIXEL_BYTES_PER_TOKEN * answers.usage.image_tokens)
+        size = PIXEL_BYTES_PER_TOKEN * answers.usage.image_tokens
+        self._tiles.resize(place, min(size, TILE_BYTES // 2))  # no one request shuts the others out

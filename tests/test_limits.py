@@ -172,11 +172,13 @@ def test_a_whole_reply_is_bounded_and_a_stream_that_is_read_is_not(puppet, monke
 def test_pictures_wait_for_room_for_their_tiles_and_text_does_not(smolvlm, vocabulary, monkeypatch):
     monkeypatch.setattr(service, "TILE_BYTES", 100_000)
     with Puppet(smolvlm, vocabulary) as puppet:
-        holder = puppet.ask([DOT], {"ignore_eos": True}, n=8, max_tokens=1900, stream=True)
+        endless = {"extra": {"ignore_eos": True}, "n": 4, "max_tokens": 1900, "stream": True}
+        holders = [puppet.ask([DOT], **endless) for _ in range(2)]
         with unread(puppet, saying(DOT, max_tokens=1)) as reply:
             wait_until(lambda: num_open(puppet) == 9)
-            assert puppet.ask("Hi").choices and len(puppet.requests) == 2
-            holder.close()
+            assert puppet.ask("Hi").choices and len(puppet.requests) == 3
+            for holder in holders:
+                holder.close()
             assert b" 200 " in reply.readline()
 
 

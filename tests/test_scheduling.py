@@ -157,3 +157,12 @@ def test_small_requests_pass_one_that_waits_for_room_but_not_for_ever(vocabulary
         steps_until_answered(bench, bench.add(prompt_of(3), **greedy(1))) for _ in range(MAX_OVERTAKES + 1)
     ]
     assert max(waits[:-1]) <= 2 and bench.answers[large, 0].finished
+
+
+def test_no_answer_loses_its_slot_to_a_choice_that_still_waits_for_its_prompt(vocabulary):
+    bench = Bench(vocabulary, ScriptedRunner(replace(ROOMY, step_tokens=16)))
+    bench.add(prompt_of(5), **greedy(300, num_choices=40))
+    bench.step()
+    bench.step()
+    steps_until_answered(bench, bench.add(prompt_of(*[6] * 200), **greedy(3, num_choices=2)))
+    assert bench.loop.take_vitals().counts["num_preemptions"] == 2

@@ -143,9 +143,11 @@ class Scheduler:
         for sequence in sorted(self._waiting, key=lambda sequence: (rank[sequence], sequence.priority)):
             if blocked and (blocked.num_overtakes >= MAX_OVERTAKES or rank[sequence] > rank[blocked]):
                 break
+            if self._can_soon_copy_prompt(sequence):
+                continue
             if not (self._slots.has_room_for(sequence) if blocked else self._make_room_for(sequence, rank)):
                 blocked = blocked or sequence
-            elif not self._can_soon_copy_prompt(sequence):
+            else:
                 self._start(sequence)
                 if blocked:
                     blocked.num_overtakes += 1

@@ -13,7 +13,7 @@ from sightserve.engines.runner import Row, Runner
 from sightserve.engines.tiles import Floats, Tile, ids_of
 
 
-def failure(error: Exception) -> Failed:
+def failure(error: BaseException) -> Failed:
     return Failed(error if isinstance(error, RequestError | EngineError) else EngineError.logged(error))
 
 
@@ -68,7 +68,7 @@ class StepLoop:
             return []
         try:
             num_right = choice.advance(logits, draft)
-        except Exception as error:
+        except BaseException as error:  # as a panic in Rust is
             return self._fail(sequence, error)
         if draft:
             self._scheduler.confirm_draft(sequence, len(draft), num_right)
@@ -114,7 +114,7 @@ class StepLoop:
         num_logits = max(end - max(start, sequence.first_wanted), 0) + len(chunk.draft)
         return Row(chunk.slot, start, token_ids, num_logits, media, chunk.long_rope)
 
-    def _fail(self, sequence: Sequence, error: Exception) -> list[Addressed]:
+    def _fail(self, sequence: Sequence, error: BaseException) -> list[Addressed]:
         self.cancel(sequence.request_id)
         return [(sequence.request_id, failure(error))]
 

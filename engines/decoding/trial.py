@@ -16,7 +16,7 @@ from sightserve.engines.errors import EngineError, RequestError
 from sightserve.engines.recent import Recent
 from sightserve.engines.sandbox import Died, Sandbox
 
-MAX_SECONDS = 0.9
+MAX_SECONDS = 0.8
 MAX_MEMORY_BYTES = 400 << 20
 NUM_PROCESSES = 4
 CACHE_BYTES = 16 << 20

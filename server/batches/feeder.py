@@ -22,6 +22,7 @@ MAX_HELD_BYTES = 256 << 20
 COPIES_OF_MEDIA = 3  # as text, as bytes, and in the engine
 # A line that the engine has died under this often runs alone, and one that it has died under alone fails.
 DEATHS_TO_SUSPECT, LONE_DEATHS_TO_BLAME = 2, 3
+MOST_DEATHS = 30  # since live requests may always be beside it
 LOOK_SECONDS = 0.25
 
 
@@ -52,7 +53,7 @@ class Feeder:
                         return await self._attempt(source, line, exchange, deaths >= DEATHS_TO_SUSPECT)
             except EngineDown as down:
                 deaths, lone_deaths = deaths + 1, lone_deaths + down.was_alone
-                if lone_deaths == LONE_DEATHS_TO_BLAME:
+                if lone_deaths == LONE_DEATHS_TO_BLAME or deaths == MOST_DEATHS:
                     return failed(line, EngineError("It stops the engine each time."), exchange.id)
             except StorageError:
                 raise

@@ -98,7 +98,8 @@ class MediaLoader:
 
         reading = [asyncio.create_task(read(part)) for part in parts]
         try:
-            contents = await asyncio.wait_for(asyncio.gather(*reading), READING_SECONDS)
+            async with asyncio.timeout(READING_SECONDS):
+                contents = await asyncio.gather(*reading)
             return dict(zip(parts, contents, strict=True))
         except TimeoutError as error:
             message = f"The files of one request may take {READING_SECONDS} seconds at most to fetch."
