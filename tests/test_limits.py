@@ -1,6 +1,7 @@
 """Limits on one request, and on all that are open."""
 
 import asyncio
+import functools
 import json
 import socket
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ def num_open(puppet):
     return puppet.metrics()["num_requests_waiting"]  # a puppet shows none as running
 
 
+@functools.cache
 def cut_png(width, height):
     """Only its header is sound, so a refusal for its size shows that nothing was decoded."""
     return file_bytes(Image.new("1", (width, height)))[:80]
@@ -68,7 +70,10 @@ def unread(server, body, promised=None):
         (lambda: saying(text("a" * 100_001)), "100,001 characters"),
         (lambda: saying(*[DOT] * 501), "too_many_images"),
         (lambda: saying(image(cut_png(9000, 9000))), "image_too_large"),
-        (lambda: saying(*[image(cut_png(9000, 8800 + n), "low") for n in range(26)]), "2,000,000,000 pixels"),
+        (
+            lambda: saying(*[image(cut_png(9000, 8800) + bytes(n), "low") for n in range(26)]),
+            "2,000,000,000 pixels",
+        ),
         (lambda: saying(*[image(cut_png(99, 99))] * 3), "context_length_exceeded"),
         (lambda: saying(n=129), "128"),
         (lambda: saying(stop=["a"] * 65), "64"),
