@@ -365,6 +365,6 @@ def test_a_slow_stream_pings_and_a_late_failure_is_an_error_event(monkeypatch):
         return [body.decode() for body in bodies if body]
 
     monkeypatch.setattr(sse, "PING_SECONDS", 0.01)
-    first, *_, data, error, _ = asyncio.run(collect())
+    first, *_, data, error = asyncio.run(collect())
     assert (first, data) == (": ping\n\n", 'data: {"a":"\\u2028"}\n\n')
     assert json.loads(error.removeprefix("data: "))["error"]["message"] == "Broken."

@@ -230,11 +230,10 @@ def test_each_line_is_answered_once_however_often_the_server_is_killed(tiny, tmp
     }
 
 
-def test_a_batch_outlives_its_engine_and_waits_for_its_own_model(smolvlm, vocabulary, tmp_path):
+def test_a_batch_outlives_its_server_and_waits_for_its_own_model(smolvlm, vocabulary, tmp_path):
     with Server(TINY, "--data-dir", tmp_path) as server:
         batch = once(server, submit(server, slow(200)), lambda now: now.request_counts.completed)
-        server.engine.kill()
-        wait_until(lambda: "held up" in server.log)
+        server.process.kill()
     with Puppet(smolvlm, vocabulary, data_dir=tmp_path) as other:
         ended(other, submit(other, numbered(1)))
         assert len(other.requests) == 1

@@ -84,6 +84,7 @@ def mock(tmp_path, monkeypatch):
 @pytest.fixture
 def extract(monkeypatch, capfd):
     """The command in this process, which saves starting Python for each case."""
+    monkeypatch.setattr(cli, "configure_logging", lambda _: None)  # its handler would outlive the capture
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["sightserve", "extract", *map(str, arguments)])
