@@ -63,7 +63,9 @@ def test_serving_an_export_loads_no_torch_and_the_server_no_runtime(small_export
         assert "onnxruntime" not in libraries(psutil.Process(server.process.pid))
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.1), ("int4", 1.0)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("int8", 0.1), pytest.param("int4", 1.0, marks=pytest.mark.exhaustive)]
+)
 def test_quantised_exports_stay_near_fp32(small_export, tmp_path, precision, tolerance):
     def read(folder):
         with Server(folder) as server:

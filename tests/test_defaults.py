@@ -77,6 +77,7 @@ def test_the_example_of_a_batch_runs(server):
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) == receipt_file(7)[1]
 
 
+@pytest.mark.exhaustive
 def test_the_benchmark_runs_every_workload(serve):
     with serve() as server:
         command = [ROOT / "benchmarks/speed.py", f"{server.url}/v1", "--count", "1", "--detail", "low"]

@@ -95,8 +95,15 @@ def test_detail_and_thin_pictures(families):
         tokens((6000, 1), "auto")
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnx"])
-@pytest.mark.parametrize("variant", FOLDERS)
+@pytest.mark.parametrize(
+    ("variant", "engine"),
+    [
+        ("3", "torch"),
+        ("3.5", "onnx"),
+        pytest.param("3", "onnx", marks=pytest.mark.exhaustive),
+        pytest.param("3.5", "torch", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_every_golden_case_over_http(golden, root, phi_checkpoints, serve, engine, variant):
     cases = [case for case in golden["cases"] if case["variant"] == variant]
     assert cases

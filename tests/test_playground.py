@@ -18,10 +18,10 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from puppet import Puppet
 from serving import data_url, file_bytes, text, wait_until
-from starlette.requests import Request
 
 from sightserve.engines.contract import Delta
 from sightserve.server import playground
+from sightserve.server.bounded_json import read_json
 
 ROOT = Path(__file__).parents[1]
 RED, BLUE = (Image.new("RGB", (60, 40), colour) for colour in ("red", "blue"))
@@ -66,13 +66,13 @@ def user(visit, puppet):
 @pytest.fixture
 def bodies(monkeypatch):
     """The chat requests as the puppet's server got them."""
-    bodies, parse = [], Request.json
+    bodies = []
 
-    async def recording(request):
-        bodies.append(json.loads(await request.body()))
-        return await parse(request)
+    def recording(data):
+        bodies.append(json.loads(data))
+        return read_json(data)
 
-    monkeypatch.setattr(Request, "json", recording)
+    monkeypatch.setattr("sightserve.server.bodies.read_json", recording)
     return bodies
 
 

@@ -228,7 +228,8 @@ def test_a_kept_folder_is_on_the_disk_before_it_has_its_name_and_clears_what_was
 
 
 def test_cached_kernels_that_are_damaged_or_another_versions_are_compiled_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))  # which Numba reads again whenever it compiles
+    numba.config.reload_config()
 
     def start(version):
         kernel = with_checked_cache(numba.njit(cache=True)(lambda: version))
@@ -306,7 +307,7 @@ def test_a_preparation_that_is_killed_does_not_move_up_a_precision(user, small_e
     with user.running("serve", small_export / "checkpoint", "--engine", "onnx", "--device", "cpu") as process:
         log_until("Exporting in int8", process)
         (engine,) = psutil.Process(process.pid).children()
-        (child,) = wait_until(engine.children)
+        (child,) = wait_until(lambda: [c for c in engine.children() if "preparation" in c.cmdline()[-1]])
         wait_until(lambda: child.cpu_times().user > 0.1)  # it has taken up its job
         child.kill()
         assert "most likely for lack of memory" in refusal_of(process) and not user.leftovers()
