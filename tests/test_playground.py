@@ -229,9 +229,9 @@ def test_a_dropped_schema_is_used_and_outlasts_the_sample(user, puppet):
     box = user.page.get_by_label("JSON schema", exact=True)
     user.drop(box, {"mine.json": b'\xef\xbb\xbf{"type": "object"}\r\n'})
     expect(box).to_have_value('{"type": "object"}\n')
-    with user.page.expect_event("dialog") as question:
+    user.page.once("dialog", lambda question: question.dismiss())  # or an early one would block the click
+    with user.page.expect_event("dialog"):
         user.page.get_by_role("button", name="Read a sample receipt").click()
-    question.value.dismiss()
     puppet.says('{"item": "tea", "item": "milk"}')
     user.ask("Read.")
     expect(user.page.locator(".field .value")).to_have_text(["tea", "milk"])
