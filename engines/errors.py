@@ -44,6 +44,10 @@ class EngineDown(EngineError):
         return cls("The server is shutting down.", retry_seconds=1)
 
 
+def for_users(error: BaseException) -> RequestError | EngineError:
+    return error if isinstance(error, RequestError | EngineError) else EngineError.logged(error)
+
+
 def cancelled() -> RequestError:
     return RequestError("The request was cancelled.", code="cancelled")
 

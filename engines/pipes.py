@@ -5,6 +5,7 @@ import ctypes
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from typing import IO, Any
 
@@ -30,6 +31,11 @@ def child_environment() -> dict[str, str]:
     return _CHILD_ENVIRONMENT | {
         name: value for name, value in os.environ.items() if name != "SIGHTSERVE_API_KEY"
     }
+
+
+def start_child(module: str, *arguments: str) -> subprocess.Popen[bytes]:
+    command, pipe = [*child_command(module), *arguments], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=child_environment())
 
 
 def become_child() -> tuple[IO[bytes], IO[bytes]]:

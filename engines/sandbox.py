@@ -13,10 +13,11 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from sightserve.engines import pipes
-from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.errors import for_users
 from sightserve.engines.logs import configure_logging
 
 MAX_MEMORY_BYTES = 3 << 30
@@ -56,7 +57,7 @@ class Errand(Generic[Result]):
 
 class Sandbox:
     def __init__(self, num_processes: int, memory_bytes: int = MAX_MEMORY_BYTES) -> None:
-        self._command = [*pipes.child_command(__name__), str(memory_bytes)]
+        self._start = partial(pipes.start_child, __name__, str(memory_bytes))
         self._turns = ThreadPoolExecutor(num_processes)
         self._idle: list[Process] = []
 
@@ -85,10 +86,6 @@ class Sandbox:
                 _end(process)
             return process
         return self._start()
-
-    def _start(self) -> Process:
-        pipe = subprocess.PIPE
-        return subprocess.Popen(self._command, stdin=pipe, stdout=pipe, env=pipes.child_environment())
 
     def _attempt(self, errand: Errand[Result], process: Process) -> Result:
         assert process.stdin and process.stdout
@@ -136,7 +133,7 @@ def _outcome_of(call: Callable[[], Result], seconds: float) -> list[Result] | Ex
     try:
         return [call()]
     except Exception as error:
-        return error if isinstance(error, RequestError) else EngineError.logged(error)
+        return for_users(error)
     finally:
         allow(0)
 

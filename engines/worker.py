@@ -11,11 +11,11 @@ from typing import IO
 
 from sightserve.engines import pipes
 from sightserve.engines.allocator import release_free_pages
-from sightserve.engines.contract import Load, Request
+from sightserve.engines.contract import Failed, Load, Request
 from sightserve.engines.decoding import trial
 from sightserve.engines.decoding.choice import Choice
-from sightserve.engines.decoding.step_loop import StepLoop, failure
-from sightserve.engines.errors import StartupError
+from sightserve.engines.decoding.step_loop import StepLoop
+from sightserve.engines.errors import StartupError, for_users
 from sightserve.engines.intake import Intake
 from sightserve.engines.kv_memory import MIB
 from sightserve.engines.loading import load_model
@@ -102,7 +102,7 @@ class Worker:
             self._send(Report([(request.id, accepted)]))
         except BaseException as error:  # as a panic in Rust is
             choices = []
-            self._send(Report([(request.id, failure(error))]))
+            self._send(Report([(request.id, Failed(for_users(error)))]))
         with self._handing_over:
             if request.id in self._preparing:
                 self._preparing.remove(request.id)

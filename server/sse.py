@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from starlette.responses import StreamingResponse
 from starlette.types import Send
 
-from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.errors import for_users
 from sightserve.server.errors import describe
 from sightserve.server.wire import as_json
 
@@ -37,8 +37,7 @@ async def _events(chunks: AsyncIterator[Mapping[str, object]], is_named: bool) -
         async for chunk in chunks:
             yield f"event: {chunk['type']}\n{_data(chunk)}" if is_named else _data(chunk)
     except Exception as error:  # the status has gone out, but clients raise on this shape
-        is_foreseen = isinstance(error, RequestError | EngineError)
-        yield _data(describe(error if is_foreseen else EngineError.logged(error)).body)
+        yield _data(describe(for_users(error)).body)
         return
     if not is_named:
         yield "data: [DONE]\n\n"

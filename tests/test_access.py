@@ -3,7 +3,6 @@
 import json
 import re
 import socket
-from pathlib import Path
 
 import httpx
 import openai
@@ -12,12 +11,11 @@ from batching import CHAT, COMPLETIONS, ended, line, submit
 from callers import Caller
 from pdfs import drawn, filled, saved
 from puppet import Puppet
-from serving import Server, file, file_bytes, image, noise, sightserve, text, wait_until
+from serving import TINY, Server, file, file_bytes, image, noise, sightserve, text, wait_until
 
 from sightserve.server.documents.drawing import Drawing
 from sightserve.server.settings import gather_settings
 
-TINY = Path(__file__).parent / "stored" / "export-format-1"
 FIRST, SECOND = "sk-first-7Qz", "sk-second, 9Xw"
 PICTURE = file_bytes(noise(16, 16))
 

@@ -6,7 +6,6 @@ import random
 import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import openai
 import pdfs
@@ -15,11 +14,9 @@ from batching import CHAT, COMPLETIONS, ended, ids, jsonl, line, once, submit
 from openai.types import Batch
 from openai.types.chat import ChatCompletion
 from puppet import Puppet
-from serving import Server, image, noise, text, wait_until
+from serving import TINY, Server, image, noise, text, wait_until
 
 from sightserve.server.batches import ledger, lines
-
-TINY = Path(__file__).parent / "stored/export-format-1"
 
 
 def numbered(count, **body):

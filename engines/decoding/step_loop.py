@@ -7,14 +7,10 @@ from sightserve.engines.decoding.choice import Choice
 from sightserve.engines.decoding.encoder_cache import EncoderCache, TileKey
 from sightserve.engines.decoding.scheduler import Chunk, Scheduler
 from sightserve.engines.decoding.sequence import Sequence
-from sightserve.engines.errors import EngineError, RequestError
+from sightserve.engines.errors import for_users
 from sightserve.engines.reports import Addressed, Vitals
 from sightserve.engines.runner import Row, Runner
 from sightserve.engines.tiles import Floats, Tile, ids_of
-
-
-def failure(error: BaseException) -> Failed:
-    return Failed(error if isinstance(error, RequestError | EngineError) else EngineError.logged(error))
 
 
 class StepLoop:
@@ -116,7 +112,7 @@ class StepLoop:
 
     def _fail(self, sequence: Sequence, error: BaseException) -> list[Addressed]:
         self.cancel(sequence.request_id)
-        return [(sequence.request_id, failure(error))]
+        return [(sequence.request_id, Failed(for_users(error)))]
 
     def _drop(self, sequence: Sequence) -> None:
         self._counts["forced_tokens"] += self._choices.pop(sequence).num_forced

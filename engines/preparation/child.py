@@ -4,7 +4,6 @@ import errno
 import os
 import pkgutil
 import signal
-import subprocess
 import threading
 from typing import Any
 
@@ -17,8 +16,7 @@ _ADVICE = "free some, use a smaller model, or name a low --precision, which need
 
 def run_in_child(function: str, *arguments: object) -> Any:
     """`function` is `module:name`, under `sightserve.engines`."""
-    command, pipe = pipes.child_command(__name__), subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=pipes.child_environment()) as child:
+    with pipes.start_child(__name__) as child:
         assert child.stdin and child.stdout
         try:
             pipes.send(child.stdin, (function, arguments))

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sightserve.engines.errors import EngineDown, EngineError, RequestError
+from sightserve.engines.errors import EngineDown, EngineError, RequestError, for_users
 from sightserve.server.admission import Admission, Ticket
 from sightserve.server.batches.lines import Line, Result, answered, failed
 from sightserve.server.batches.wire import LineRequest
@@ -58,8 +58,7 @@ class Feeder:
             except StorageError:
                 raise
             except Exception as error:
-                is_foreseen = isinstance(error, RequestError | EngineError)
-                return failed(line, error if is_foreseen else EngineError.logged(error), exchange.id)
+                return failed(line, for_users(error), exchange.id)
 
     async def _attempt(self, source: Source, line: Line, exchange: Exchange, is_suspect: bool) -> Result:
         place = Place(MAX_HELD_BYTES if is_suspect else COPIES_OF_MEDIA * line.length)
