@@ -3,13 +3,11 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 
+from sightserve.engines import cgroups
 from sightserve.engines.errors import StartupError
-
-OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 # Torch, ONNX Runtime, CUDA, C++, the loader and the system each have their own words, and no common class.
 _EXHAUSTED = re.compile(
@@ -49,17 +47,4 @@ def noticing_shortage(activity: str, advice: str) -> Iterator[None]:
 
 def _limit() -> int:
     """All that this process could get, were every other to give way and all swap be open to it."""
-    return min([psutil.virtual_memory().total, *_cgroup_limits()]) + psutil.swap_memory().total
-
-
-def _cgroup_limits() -> Iterator[int]:
-    """Of our group and those above it. A container may see only its own, as the root."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
-        _, controller, path = line.split(":", 2)
-        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
-            group = Path(path.lstrip("/"))
-            for file in (CGROUP_ROOT / controller / level / name for level in [group, *group.parents]):
-                try:
-                    yield int(file.read_text())
-                except (OSError, ValueError):  # absent, or "max"
-                    continue
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()]) + psutil.swap_memory().total

@@ -17,6 +17,9 @@ class EngineOptions(BaseModel):
     )
     precision: Precision = Field("auto", description="auto: the fastest that passes a check against fp32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is one")
+    threads: PositiveInt | None = Field(
+        None, description="threads that compute; by default one for each core, within any CPU quota"
+    )
     data_dir: Path = Field(Path("~/.sightserve"), description="where models, uploads and batches are kept")
     context_length: PositiveInt | None = Field(
         None, description="most tokens in a prompt plus its answer; by default what model and KV cache allow"

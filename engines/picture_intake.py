@@ -1,9 +1,9 @@
 """A prompt's pictures to tiles, in a sandbox. Recent ones are kept, for further questions about them."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from sightserve.engines.cores import usable_cores
 from sightserve.engines.errors import RequestError, cancelled
 from sightserve.engines.families.base import Family
 from sightserve.engines.pictures import measure_pictures
@@ -15,7 +15,7 @@ from sightserve.engines.tiles import Layout, Span
 CACHE_BYTES = 64 << 20
 MAX_PIXELS_IN_ALL = 2_000_000_000
 SECONDS_PER_PICTURE = 30
-NUM_PROCESSES = min(max(4, len(os.sched_getaffinity(0)) // 2), 8)
+NUM_PROCESSES = min(max(4, usable_cores() // 2), 8)
 
 
 class PictureIntake:

@@ -12,6 +12,7 @@ from typing import IO
 from sightserve.engines import pipes
 from sightserve.engines.allocator import release_free_pages
 from sightserve.engines.contract import Failed, Load, Request
+from sightserve.engines.cores import limit_threads
 from sightserve.engines.decoding import trial
 from sightserve.engines.decoding.choice import Choice
 from sightserve.engines.decoding.step_loop import StepLoop
@@ -47,6 +48,7 @@ class Worker:
     def serve(self) -> None:
         options: EngineOptions = pipes.receive(self._inbound)
         threading.Thread(target=_then_exit, args=[self._read], daemon=True).start()
+        limit_threads(options.threads)
         trial.warm_up()
         try:
             family, runner = load_model(options)

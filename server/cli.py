@@ -51,11 +51,13 @@ def _serve(arguments: dict[str, Any]) -> None:
 
 
 def _export(arguments: dict[str, Any]) -> None:
+    from sightserve.engines.cores import limit_threads
     from sightserve.engines.model_files import locate
     from sightserve.engines.preparation.choosing import export
 
     out_dir = arguments.pop("out_dir")
     settings = gather_settings(arguments)
+    limit_threads(settings.threads)
     export(locate(settings.model, settings.data_dir), out_dir, settings.engine_options())
     print(f"Serve it with: sightserve serve {out_dir}")
 

@@ -79,7 +79,10 @@ def test_one_call_batches_rows_of_different_lengths_across_an_idle_slot(foreign_
         np.testing.assert_allclose(together[slot], alone[slot], atol=1e-3)
 
 
-def test_each_stage_has_its_own_session_options(small_export, tmp_path):
+@pytest.mark.parametrize(("limit", "many", "unnamed"), [(None, 3, 0), (4, 3, 4), (2, 2, 2)])
+def test_each_stage_has_its_own_session_options(small_export, tmp_path, monkeypatch, limit, many, unnamed):
+    monkeypatch.setattr("sightserve.engines.onnx.sessions.thread_limit", lambda: limit)
+
     def edit(config):
         decoder = config["model"]["decoder"]
         decoder["session_options"] = {"intra_op_num_threads": 3, "log_id": "decoder"}
@@ -94,7 +97,8 @@ def test_each_stage_has_its_own_session_options(small_export, tmp_path):
 
     runner = OnnxRunner(edited(small_export / "onnx", tmp_path, edit), EngineOptions())
     options = [stage.session.runtime.get_session_options() for stage in runner._pipeline.stages]
-    assert [(o.logid, o.intra_op_num_threads) for o in options] == [("decoder", 3), ("own", 0), ("heir", 3)]
+    expected = [("decoder", many), ("own", unnamed), ("heir", many)]
+    assert [(o.logid, o.intra_op_num_threads) for o in options] == expected
     assert options[1].get_session_config_entry("session.set_denormal_as_zero") == "0"
 
 

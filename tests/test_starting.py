@@ -19,7 +19,7 @@ import torch
 from mock_hub import MEMBER, MockHub, files_of
 from serving import COMMAND, wait_until
 
-from sightserve.engines import devices, loading, memory, processor, whole_folders
+from sightserve.engines import cgroups, devices, loading, memory, processor, whole_folders
 from sightserve.engines.errors import StartupError
 from sightserve.engines.model_files import weight_files
 from sightserve.engines.onnx import runner, sessions
@@ -269,8 +269,8 @@ def test_the_limit_is_the_cgroups_and_the_swap(tmp_path, monkeypatch, group, fil
     for name, value in (files | {"own": group}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
-    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=5 * 10**8))
     memory.require_room(1.5e9, "bf16")
     with pytest.raises(StartupError, match=r"1\.6 GB of memory in bf16, and only 1\.5 GB"):

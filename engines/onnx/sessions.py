@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from sightserve.engines.cores import thread_limit
 from sightserve.engines.errors import StartupError
 from sightserve.engines.onnx.config import Graph, refusal
 
@@ -154,4 +155,6 @@ def _options(settings: dict[str, Any], key: str) -> ort.SessionOptions:
             raise refusal(f"{key}.{name}", f"{value!r} is not a valid value") from error
     for name, value in entries.items():
         options.add_session_config_entry(name, value)
+    if limit := thread_limit():  # a folder may ask for fewer; 0 would mean the whole machine's
+        options.intra_op_num_threads = min(options.intra_op_num_threads or limit, limit)
     return options

@@ -5,11 +5,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sightserve.engines.cores import usable_cores
 from sightserve.engines.errors import EngineDown, EngineError, RequestError, for_users
 from sightserve.server.admission import Admission, Ticket
 from sightserve.server.batches.lines import Line, Result, answered, failed
 from sightserve.server.batches.wire import LineRequest
-from sightserve.server.documents.drawing import NUM_CORES
 from sightserve.server.endpoints import Body, Endpoint
 from sightserve.server.errors import StorageError
 from sightserve.server.exchange import Exchange
@@ -39,7 +39,7 @@ class Feeder:
         self.max_lines = max_sequences + SPARE_LINES
         self._service, self._admission = service, admission
         self._lines = asyncio.Semaphore(self.max_lines)
-        self._starting = asyncio.Semaphore(max(2, NUM_CORES // 2))  # leaves threads free for live requests
+        self._starting = asyncio.Semaphore(max(2, usable_cores() // 2))  # leaves threads for live requests
         self._memory = Room(MAX_HELD_BYTES)
 
     async def answer(self, source: Source, line: Line) -> Result:

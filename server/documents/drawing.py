@@ -2,19 +2,18 @@
 
 import asyncio
 import hashlib
-import os
 from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
+from sightserve.engines.cores import usable_cores
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail
 from sightserve.engines.recent import Recent
 from sightserve.engines.sandbox import Died, Sandbox
 from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, Task, carry_out, kind_of
 
-NUM_CORES = len(os.sched_getaffinity(0))
-MAX_PROCESSES = NUM_CORES + 2  # some to spare, for while others hang
+MAX_PROCESSES = usable_cores() + 2  # some to spare, for while others hang
 CACHE_BYTES = 64 << 20
 
 
