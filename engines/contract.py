@@ -160,6 +160,7 @@ class ChatFormat:
 class ModelInfo:
     fingerprint: str
     context_length: int
+    max_sequences: int  # answers that can be written at once
     modalities: frozenset[Modality]
     chat_format: ChatFormat
     picture_tokens: PictureTokens

@@ -26,6 +26,7 @@ class Intake:
         self.info = ModelInfo(
             traits.fingerprint,
             context_length,
+            traits.limits.num_slots,
             family.modalities,
             family.chat_format(),
             family.picture_tokens(),

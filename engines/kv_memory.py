@@ -8,18 +8,23 @@ Every slot has address space for a whole context, but only pages that hold token
 import math
 import mmap
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from sightserve.engines.errors import StartupError
+from sightserve.engines.memory import MemoryShortage
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.runner import Limits
 
 MIB = 1 << 20
 DEFAULT_KV_BYTES = 1024 * MIB
 DEFAULT_MIN_TOKENS = 6144  # two pictures at Phi's highest resolution, and an answer
+HOST_SEQUENCES, DEVICE_SEQUENCES = 32, 128
+DEVICE_STEP_TOKENS, DEVICE_STEP_TILES = 2048, 16
+SHARE_OF_FREE_MEMORY = 0.85  # the rest is for what steps need in passing
+LEAST_DEVICE_TOKENS = 1024
 # Never handed back, since short requests would spend a tenth of their time getting the same pages again.
 WARM_SLOT_BYTES = 2 * MIB
 
@@ -37,28 +42,46 @@ class KVShape:
         return 2 * self.num_layers * self.num_heads * self.head_size * self.item_size
 
 
+class DeviceMemory(NamedTuple):
+    free_bytes: int  # with the weights loaded
+    is_paged: bool  # or else every slot costs a whole context
+
+
 def plan_limits(
-    options: EngineOptions, kv: KVShape, model_context: int, hidden_size: int, on_host: bool
+    options: EngineOptions, kv: KVShape, model_context: int, hidden_size: int, device: DeviceMemory | None
 ) -> Limits:
     wanted = options.context_length
     if wanted and wanted > model_context:
         raise StartupError(
             f"--context-length is {wanted}, but this model takes {model_context} tokens at most."
         )
+    num_slots = options.max_sequences or (DEVICE_SEQUENCES if device else HOST_SEQUENCES)
     if options.kv_cache_mb:
         kv_tokens = options.kv_cache_mb * MIB // kv.token_bytes
+        if kv_tokens < (wanted or 2):
+            raise StartupError(
+                f"--kv-cache-mb {options.kv_cache_mb} holds only {kv_tokens} tokens of context."
+            )
+    elif device:
+        kv_tokens = int(SHARE_OF_FREE_MEMORY * device.free_bytes) // kv.token_bytes
+        if kv_tokens < (wanted or min(model_context, LEAST_DEVICE_TOKENS)):
+            raise MemoryShortage(
+                f"Beside the weights, the GPU has room for only {kv_tokens} tokens of context: "
+                "free some of its memory, or use a smaller model, --precision or --context-length."
+            )
     else:
         kv_tokens = max(DEFAULT_KV_BYTES // kv.token_bytes, DEFAULT_MIN_TOKENS, wanted or 0)
-    if kv_tokens < (wanted or 2):
-        raise StartupError(f"--kv-cache-mb {options.kv_cache_mb} holds only {kv_tokens} tokens of context.")
     context = wanted or min(model_context, kv_tokens)
-    if on_host:
+    if not device:
         # Enough to outweigh reading the weights. More would only make newcomers wait.
         step_tokens = 512 if hidden_size <= 1024 else 128
-        return Limits(options.max_sequences, context, kv_tokens, options.step_tokens or step_tokens)
-    # Device memory is not paged on demand, so there every slot costs a whole context.
-    num_slots = min(options.max_sequences, kv_tokens // context)
-    return Limits(num_slots, context, kv_tokens, options.step_tokens or 2048, step_tiles=16)
+        return Limits(num_slots, context, kv_tokens, options.step_tokens or step_tokens)
+    if not device.is_paged:
+        if not (wanted or options.kv_cache_mb):
+            context = min(context, max(kv_tokens // num_slots, DEFAULT_MIN_TOKENS))
+        num_slots = min(num_slots, kv_tokens // context)
+    kv_tokens = min(kv_tokens, num_slots * context)
+    return Limits(num_slots, context, kv_tokens, options.step_tokens or DEVICE_STEP_TOKENS, DEVICE_STEP_TILES)
 
 
 class HostKV:

@@ -25,10 +25,12 @@ class EngineOptions(BaseModel):
         None, description="most tokens in a prompt plus its answer; by default what model and KV cache allow"
     )
     kv_cache_mb: PositiveInt | None = Field(
-        None, description="bound on the KV cache; by default 1024, or 6144 tokens' worth if that is more"
+        None, description="bound on the KV cache; by default 1024 or more, and on a GPU most of what is free"
     )
     encoder_cache_mb: PositiveInt = Field(256, description="bound on the embeddings of encoded tiles")
-    max_sequences: PositiveInt = Field(32, description="most answers being written at once")
+    max_sequences: PositiveInt | None = Field(
+        None, description="most answers being written at once; by default 32, or 128 on a GPU"
+    )
     step_tokens: PositiveInt | None = Field(
         None, description="most tokens computed in one step; by default set by the model's size"
     )

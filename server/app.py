@@ -35,11 +35,11 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     keys, drawing, names = Keys(settings.api_key), Drawing(), settings.model_names()
     database = Database(settings.data_dir, heir=keys.first_owner)
     files = Files(database, settings.storage_mb << 20)
-    admission = Admission(Held(settings.max_sequences + settings.max_queue, settings.queue_mb << 20))
+    admission = Admission(Held(engine.info.max_sequences + settings.max_queue, settings.queue_mb << 20))
     metrics = Metrics(names[0], engine, admission)
     service = Service(engine, names, MediaLoader(engine.info, files, drawing, Fetcher(settings)), metrics)
     batches = Batches(database, files, settings.model_identity())
-    keeper = Keeper(batches, Feeder(service, admission, settings.max_sequences))
+    keeper = Keeper(batches, Feeder(service, admission))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from puppet import Puppet
 from serving import Server, sightserve
 
@@ -12,6 +13,11 @@ from sightserve.engines.families import family_of
 from sightserve.engines.model_files import locate
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import socket
 import tempfile
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -40,7 +41,7 @@ class Puppet(Asking):
         self._byte_ids = {data[0]: n for n in range(END) if len(data := vocabulary.bytes_of(n)) == 1}
         self._limits = Limits(num_slots=8, context_length=2000, kv_tokens=16000, step_tokens=2000)
         self._intake = Intake(family_of(smolvlm), ScriptedRunner(self._limits).traits)
-        self.info = self._intake.info
+        self.info = replace(self._intake.info, max_sequences=self.settings.max_sequences or 32)
         self.says()
 
     def __enter__(self):

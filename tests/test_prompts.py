@@ -19,7 +19,7 @@ from sightserve.engines.tiles import Span
 from sightserve.server.generation.messages import Conversation, MediaPart, Message
 from sightserve.server.generation.prompting import PromptWriter
 
-INFO = ModelInfo("none", 8192, frozenset({Modality.IMAGE}), ChatFormat(""), None)
+INFO = ModelInfo("none", 8192, 1, frozenset({Modality.IMAGE}), ChatFormat(""), None)
 
 
 def part(picture):

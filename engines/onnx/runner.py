@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.kv_memory import KVShape, plan_limits
+from sightserve.engines.kv_memory import DeviceMemory, KVShape, plan_limits
 from sightserve.engines.memory import require_room
 from sightserve.engines.model_files import read_json
 from sightserve.engines.onnx.calls import (
@@ -53,7 +53,8 @@ class OnnxRunner:
             decoder.head_size,
             pipeline.kv_dtype.itemsize,
         )
-        limits = plan_limits(options, shape, model.context_length, decoder.hidden_size, on_host)
+        memory = None if on_host else DeviceMemory(3 << 30, is_paged=False)
+        limits = plan_limits(options, shape, model.context_length, decoder.hidden_size, memory)
         short_rope_limit = manifest.short_rope_limit if manifest else _short_rope_limit(folder, settings)
         is_ragged = QUERY_LENGTHS in pipeline.inputs
         caller = RaggedCaller if is_ragged else RectangleCaller if pipeline.in_place else SoloCaller

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families.base import Family
-from sightserve.engines.kv_memory import HostKV, KVShape, plan_limits
+from sightserve.engines.kv_memory import DeviceMemory, HostKV, KVShape, plan_limits
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.runner import CHEAP_TOKENS, FlatBatch, Row, Traits, split_logits
 from sightserve.engines.tiles import Floats, Tile
@@ -31,7 +31,8 @@ class TorchRunner:
         self._kernels = kernels = _choose_kernels(options, device, calibration)
         self._spec = spec = DecoderSpec.of(family.decoder_config())
         shape, on_host = kernels.kv_shape(spec), device.type == "cpu"
-        limits = plan_limits(options, shape, spec.context_length, spec.hidden_size, on_host)
+        memory = None if on_host else DeviceMemory(3 << 30, is_paged=False)
+        limits = plan_limits(options, shape, spec.context_length, spec.hidden_size, memory)
         self.traits = Traits(
             f"torch-{precision}",
             spec.vocab_size,

@@ -35,8 +35,8 @@ class Source(NamedTuple):
 class Feeder:
     """Shared by all batches, which take turns."""
 
-    def __init__(self, service: Service, admission: Admission, max_sequences: int) -> None:
-        self.max_lines = max_sequences + SPARE_LINES
+    def __init__(self, service: Service, admission: Admission) -> None:
+        self.max_lines = service.engine.info.max_sequences + SPARE_LINES
         self._service, self._admission = service, admission
         self._lines = asyncio.Semaphore(self.max_lines)
         self._starting = asyncio.Semaphore(max(2, usable_cores() // 2))  # leaves threads for live requests
