@@ -3,8 +3,9 @@
 import logging
 
 from sightserve.engines import processor
+from sightserve.engines.extras import has_onnx_runtime, require_onnx_runtime
 from sightserve.engines.options import EngineOptions
-from sightserve.engines.preparation.paths import Gpu, has_onnx_runtime, require_onnx_runtime
+from sightserve.engines.preparation.paths import Gpu
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from PIL import Image
 from sightserve.engines.allocator import release_free_pages, reuse_large_buffers
 from sightserve.engines.devices import find_gpu
 from sightserve.engines.errors import StartupError
+from sightserve.engines.extras import require_onnx_runtime
 from sightserve.engines.families import family_of
 from sightserve.engines.families.base import Family
 from sightserve.engines.memory import noticing_shortage
 from sightserve.engines.model_files import is_onnx_folder, locate
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.choosing import prepare
-from sightserve.engines.preparation.paths import require_onnx_runtime
 from sightserve.engines.runner import Row, Runner
 from sightserve.engines.tiles import Span
 

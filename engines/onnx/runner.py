@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from sightserve.engines.errors import StartupError
+from sightserve.engines.extras import remedy_for_onnx_without_cuda
 from sightserve.engines.kv_memory import DeviceMemory, KVShape, plan_limits
 from sightserve.engines.memory import require_room
 from sightserve.engines.model_files import read_json
@@ -98,7 +99,7 @@ def runs_on_cuda(options: EngineOptions) -> bool:
     if options.device == "cuda" and not has_cuda():
         raise StartupError(
             "--device cuda was asked for, but ONNX Runtime finds no CUDA device: "
-            "check the NVIDIA driver and that sightserve[gpu] is installed, or use --device cpu."
+            f"{remedy_for_onnx_without_cuda()}, or use --device cpu."
         )
     return options.device != "cpu" and has_cuda()
 

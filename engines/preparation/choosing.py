@@ -7,18 +7,13 @@ from pathlib import Path
 
 from sightserve.engines import processor
 from sightserve.engines.errors import StartupError
+from sightserve.engines.extras import has_onnx_runtime, require_onnx_runtime
 from sightserve.engines.families import family_of
 from sightserve.engines.memory import MemoryShortage, require_room
 from sightserve.engines.model_files import is_onnx_folder, num_layer_weights, stored_precision
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.child import run_in_child
-from sightserve.engines.preparation.paths import (
-    ComputePath,
-    Gpu,
-    candidates,
-    has_onnx_runtime,
-    require_onnx_runtime,
-)
+from sightserve.engines.preparation.paths import ComputePath, Gpu, candidates
 from sightserve.engines.preparation.store import Store
 from sightserve.engines.preparation.verdicts import Verdict
 from sightserve.engines.whole_folders import make_whole

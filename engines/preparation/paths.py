@@ -1,10 +1,10 @@
 """The engines and precisions that suit this machine, fastest first."""
 
-import importlib.util
 from typing import Literal, NamedTuple
 
 from sightserve.engines import processor
 from sightserve.engines.errors import StartupError
+from sightserve.engines.extras import has_onnx_runtime
 from sightserve.engines.options import EngineOptions, Precision
 
 
@@ -46,12 +46,3 @@ def candidates(options: EngineOptions, gpu: Gpu | None) -> list[ComputePath]:
     # One engine for each precision: a model that int8 spoils on one is not worth exporting for the other.
     fastest = {path.precision: path for path in reversed(paths) if is_fast[path]}
     return [path for path in paths if path in fastest.values()]
-
-
-def has_onnx_runtime() -> bool:
-    return bool(importlib.util.find_spec("onnxruntime"))
-
-
-def require_onnx_runtime() -> None:
-    if not has_onnx_runtime():
-        raise StartupError("The ONNX engine needs ONNX Runtime. Install sightserve[cpu] or sightserve[gpu].")
