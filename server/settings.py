@@ -60,7 +60,7 @@ class Access(BaseModel):
 
 
 class Settings(Access, EngineOptions):
-    storage_mb: PositiveInt = Field(10_240, description="bound on uploaded files and batch results")
+    storage_mb: NonNegativeInt = Field(10_240, description="bound on uploaded files and batch results")
     no_auth: bool = Field(False, description="listen beyond loopback without a key")
     allow_host: Hosts = Field((), description="a further name by which callers without a key reach loopback")
     no_urls: bool = Field(False, description="fetch no picture by its URL")
@@ -138,6 +138,8 @@ def _chosen(kind: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
     """Earlier sources win: arguments, the environment, the config file, which all commands may share."""
     names = fields_of(kind).keys()
     environment = {name: os.environ.get(ENVIRONMENT_PREFIX + name.upper()) for name in [*names, "config"]}
+    if (environment.get("port") or "").startswith("tcp://"):  # Kubernetes, for a Service named sightserve
+        del environment["port"]
     chosen = {name: value for source in (environment, arguments) for name, value in source.items() if value}
     if config := chosen.pop("config", None):
         chosen = _read_config(Path(config)) | chosen
