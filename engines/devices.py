@@ -3,6 +3,7 @@
 import logging
 
 from sightserve.engines import processor
+from sightserve.engines.errors import StartupError
 from sightserve.engines.extras import has_onnx_runtime, require_onnx_runtime
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.paths import Gpu
@@ -28,6 +29,11 @@ def _usable_gpu(options: EngineOptions) -> Gpu | None:
         return Gpu(has_bf16=False) if runs_on_cuda(options) else None
     import torch
 
-    from sightserve.engines.torch.runner import choose_device
-
-    return Gpu(torch.cuda.is_bf16_supported(False)) if choose_device(options).type == "cuda" else None
+    if torch.cuda.is_available():
+        return Gpu(torch.cuda.is_bf16_supported(False))
+    if options.device == "cuda":
+        raise StartupError(
+            "--device cuda was asked for, but torch finds no CUDA device: "
+            "check the NVIDIA driver and that torch is a CUDA build, or use --device cpu."
+        )
+    return None

@@ -21,7 +21,7 @@ class Intake:
         context_length = traits.limits.context_length
         vocabulary = family.vocabulary(traits.vocab_size)
         self._writing = Writing(
-            vocabulary, context_length, vocabulary.adds_space or family.answers_after_space
+            vocabulary, context_length, vocabulary.adds_space or family.answers_after_space, traits.arrays
         )
         self.info = ModelInfo(
             traits.fingerprint,

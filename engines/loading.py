@@ -55,6 +55,11 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
 
 def open_runner(folder: Path, prepared: Path | None, options: EngineOptions) -> Runner:
     """Each runner is imported only when chosen, so that serving ONNX never loads torch."""
+    if (options.engine, options.device) == ("torch", "cuda"):
+        from sightserve.engines.torch.cuda.device import Device
+        from sightserve.engines.torch.cuda.runner import CudaRunner
+
+        return CudaRunner(family_of(folder), options, Device(options.kernels_dir))
     if options.engine == "torch":
         from sightserve.engines.torch.runner import TorchRunner
 

@@ -36,6 +36,10 @@ class EngineOptions(BaseModel):
     )
     step_timeout: PositiveInt = Field(300, description="seconds in one step, after which the engine has hung")
 
+    @property
+    def kernels_dir(self) -> Path:
+        return self.data_dir.expanduser() / "kernels"
+
 
 def local_folder(model: str) -> Path | None:
     folder = Path(model).expanduser()

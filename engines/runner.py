@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sightserve.engines.arrays import HOST, Array, Arrays
 from sightserve.engines.tiles import Floats, Indices, Tile
 
 CHEAP_TOKENS = 6
@@ -34,6 +35,7 @@ class Traits:
     encodes_by_tile: bool = True
     batches_neighbours: bool = False  # rows share a call only with those in slots nearby
     cheap_tokens: int = 0  # a step of this many takes little longer than a step of one, so drafts may fill it
+    arrays: Arrays = HOST  # what its logits are
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,11 @@ class Runner(Protocol):
     def encode(self, tiles: list[Tile]) -> list[Floats]:
         """Each tile's embeddings, as [tile.num_rows, hidden]."""
 
-    def run(self, rows: list[Row]) -> dict[int, Floats]:
-        """Append each row's tokens to its slot. Returns logits by slot, as [row.num_logits, vocabulary]."""
+    def run(self, rows: list[Row]) -> dict[int, Array]:
+        """Append each row's tokens to its slot. Returns logits by slot, as [row.num_logits, vocabulary].
+
+        A device may still be computing them.
+        """
 
     def keep(self, slot: int, source: int, length: int) -> None:
         """Leave in `slot` just the first `length` tokens of `source`, which may be the same slot."""
@@ -99,7 +104,7 @@ class FlatBatch(NamedTuple):
         return cls(ids, slots, at, ropes, media, wanted, offsets)
 
 
-def split_logits(logits: Floats, rows: list[Row]) -> dict[int, Floats]:
+def split_logits(logits: Array, rows: list[Row]) -> dict[int, Array]:
     """Each slot's part of a flat batch's [wanted, vocabulary] logits."""
     parts, start = {}, 0
     for row in rows:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from sightserve.engines.arrays import HOST, Array, Arrays
+
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
@@ -23,6 +25,12 @@ def ids_of(tokens: list[Token]) -> list[int]:
 class PixelScale:
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+
+    def apply(self, values: Array, arrays: Arrays = HOST) -> None:
+        """To [crops, 3, height, width] floats from 0 to 255."""
+        values /= 255
+        values -= arrays.put(np.array(self.mean, np.float32))[:, None, None]
+        values /= arrays.put(np.array(self.deviation, np.float32))[:, None, None]
 
 
 @dataclass(eq=False)
@@ -44,9 +52,7 @@ class Tile:
     def pixel_values(self) -> Floats:
         """Normalised, as [crops, 3, height, width]."""
         values = self.pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
-        values /= 255
-        values -= np.array(self.scale.mean, np.float32)[:, None, None]
-        values /= np.array(self.scale.deviation, np.float32)[:, None, None]
+        self.scale.apply(values)
         return values
 
 

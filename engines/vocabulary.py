@@ -46,7 +46,7 @@ class Vocabulary:
             n_vocab=max(size, num_tokens),
             eos_token=sorted(self.stop_ids),
         )
-        self.unused_ids = range(num_tokens, size)  # logits that pad the head and stand for nothing
+        self.num_ids = min(num_tokens, size)  # further logits pad the head and stand for nothing
         self.special_ids = frozenset(t["id"] for t in added if t["special"]) | self.stop_ids
         self._control_bytes = {token_id: name.encode() for name, token_id in control.items()}
         self.punctuation = Punctuation([self.bytes_of(token_id) for token_id in range(size)], self.stop_ids)
@@ -71,7 +71,7 @@ class Vocabulary:
         return self.for_grammars.tokenize_str(text.replace(GRAMMAR_MARK, ""))
 
     def bytes_of(self, token_id: int) -> bytes:
-        if token_id in self.unused_ids:
+        if self.num_ids <= token_id < self.size:
             return b""
         return self._control_bytes.get(token_id) or self.for_grammars.decode_bytes([token_id])
 

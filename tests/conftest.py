@@ -1,5 +1,6 @@
 """Models for the tests."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,9 @@ from sightserve.engines.families import family_of
 from sightserve.engines.model_files import locate
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 
 def pytest_runtest_setup(item):

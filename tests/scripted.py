@@ -13,6 +13,7 @@ from sightserve.engines.decoding.step_loop import StepLoop
 from sightserve.engines.prompt import Prompt
 from sightserve.engines.runner import Limits, Traits
 from sightserve.engines.tiles import PixelScale, Span, Tile, TokenisedPrompt
+from sightserve.engines.torch.cuda.pages import Pages
 
 VOCAB_SIZE, TILE_ROWS = 49280, 4
 TILE_BYTES = 4 * TILE_ROWS
@@ -79,6 +80,7 @@ class ScriptedRunner:
         self.slots = [[] for _ in range(limits.num_slots)]
         self.long_rope = [False] * limits.num_slots
         self.steps, self.encoded = [], []
+        self._pages = Pages(limits)  # to see that whatever is planned would fit the pool of a GPU
 
     def encode(self, tiles):
         assert len(tiles) <= self.traits.limits.step_tiles
@@ -87,6 +89,7 @@ class ScriptedRunner:
 
     def keep(self, slot, source, length):
         assert length <= len(self.slots[source]) and (self.traits.can_reuse_prefix or not length)
+        self._pages.keep(slot, source, length)
         self.slots[slot], self.long_rope[slot] = self.slots[source][:length], self.long_rope[source]
 
     def run(self, rows):
@@ -100,6 +103,7 @@ class ScriptedRunner:
             assert not held or row.long_rope == self.long_rope[row.slot]
             assert self.traits.gives_all_logits or row.num_logits <= 1
             held += row.token_ids
+            self._pages.make_writable(row.slot, row.start, row.end)
             self.long_rope[row.slot] = row.long_rope
             for offset, embeddings in row.media:
                 held[row.start + offset : row.start + offset + len(embeddings)] = embeddings.ravel().tolist()
@@ -125,7 +129,8 @@ class Bench:
         self.runner = runner or ScriptedRunner()
         self.loop = StepLoop(self.runner, encoder_cache_bytes)
         self.answers = defaultdict(Answer)  # by request id and choice
-        self._writing = Writing(vocabulary, self.runner.traits.limits.context_length, opens_with_space)
+        traits = self.runner.traits
+        self._writing = Writing(vocabulary, traits.limits.context_length, opens_with_space, traits.arrays)
         self._count = 0
 
     def add(self, prompt, **fields):

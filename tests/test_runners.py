@@ -4,42 +4,30 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from tiny_models import int8_runner
 
 from sightserve.engines.families import family_of
 from sightserve.engines.onnx.runner import OnnxRunner
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.runner import Row
-from sightserve.engines.torch import runner as torch_runner
-from sightserve.engines.torch.kernels import Kernels
+from sightserve.engines.torch.cpu_kernels import CpuKernels
+from sightserve.engines.torch.runner import TorchRunner
 
 OPTIONS = EngineOptions(precision="fp32", device="cpu", max_sequences=6, context_length=256)
 SPARE_SLOT = 5
 
 
-@pytest.fixture(params=["torch", "torch int8", "torch as on other devices", "cuda", "our export", "foreign"])
+@pytest.fixture(params=["torch", "torch int8", "torch untuned", "our export", "foreign"])
 def runner(request, small_export, monkeypatch, tmp_path):
-    if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
-        on_gpu = OPTIONS.model_copy(update={"device": "cuda"})
-        return torch_runner.TorchRunner(family_of(small_export / "checkpoint"), on_gpu)
     if request.param == "torch int8":
         return int8_runner(small_export / "checkpoint", tmp_path, max_sequences=6, context_length=256)
     if request.param == "our export":
         return OnnxRunner(small_export / "onnx", OPTIONS)
     if request.param == "foreign":
         return OnnxRunner(request.getfixturevalue("foreign_folders") / "pipeline-phased", OPTIONS)
-    if request.param == "torch as on other devices":
-        plain = Kernels(torch.float32, torch.device("cpu"))
-        monkeypatch.setattr(torch_runner, "kernels_for", lambda *_: plain)
-        monkeypatch.setattr(
-            torch_runner,
-            "HostKV",
-            lambda shape, slots, capacity, _: torch_runner.DeviceKV(shape, slots, capacity, plain),
-        )
-    return torch_runner.TorchRunner(family_of(small_export / "checkpoint"), OPTIONS)
+    if request.param == "torch untuned":
+        monkeypatch.setattr(CpuKernels, "supports", lambda _: False)
+    return TorchRunner(family_of(small_export / "checkpoint"), OPTIONS)
 
 
 def test_ragged_steps(runner):

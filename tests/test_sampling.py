@@ -7,15 +7,31 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from scripted import VOCAB_SIZE, Bench, ScriptedRunner, prompt_of
+from scripted import VOCAB_SIZE, Bench, ScriptedRunner, logits_after, prompt_of
+from simulated_gpu import SimulatedDevice
 
+from sightserve.engines.arrays import HOST
 from sightserve.engines.contract import Sampling, Stopping
 from sightserve.engines.decoding.detokeniser import Detokeniser
+from sightserve.engines.decoding.draws import UNUSABLE, pick_tokens
 from sightserve.engines.decoding.sampler import Sampler
 from sightserve.engines.errors import EngineError
+from sightserve.engines.torch.cuda.arrays import DeviceArrays
+from sightserve.engines.torch.cuda.device import Device
 
 LOGITS = np.array([2.0, 1.5, 1.0, 0.4, 0.0, -0.5, -1.0, -3.0], np.float32)
 EOS = 49279
+
+
+@pytest.fixture(params=["host", "torch", pytest.param("cuda", marks=pytest.mark.gpu)])
+def arrays(request, tmp_path):
+    if request.param == "host":
+        return HOST
+    return DeviceArrays(Device(tmp_path) if request.param == "cuda" else SimulatedDevice())
+
+
+def sample(sampler, logits, position, arrays, **rules):
+    return pick_tokens([sampler.draw(arrays.put(logits), position, **rules)], arrays)[0]
 
 
 @pytest.mark.parametrize(
@@ -38,11 +54,13 @@ EOS = 49279
         ),
     ],
 )
-def test_samples_follow_transformers_distribution(settings, processors):
+def test_samples_follow_transformers_distribution(settings, processors, arrays):
     scores = transformers.LogitsProcessorList(processors)(torch.tensor([[0, 5]]), torch.tensor(LOGITS[None]))
     expected = scores.softmax(-1)[0].numpy()
-    sampler = Sampler(Sampling(seed=1, **settings), 0, [0, b"an image", 5], range(0))
-    counts = Counter(sampler.sample(LOGITS, position) for position in range(6000))
+    samplers = [Sampler(Sampling(seed=1, **settings), n, [0, b"an image", 5], 8) for n in range(200)]
+    logits, counts = arrays.put(LOGITS), Counter()
+    for position in range(30):
+        counts.update(pick_tokens([sampler.draw(logits, position) for sampler in samplers], arrays))
     assert set(np.flatnonzero(expected > 0.002)) <= set(counts) <= set(np.flatnonzero(expected))
     assert [counts[token] / 6000 for token in range(8)] == pytest.approx(expected, abs=0.02)
 
@@ -55,22 +73,54 @@ def test_samples_follow_transformers_distribution(settings, processors):
         ({"logit_bias": {7: 100, 0: -100}}, [7] * 5),
     ],
 )
-def test_penalties_and_bias(settings, expected):
-    sampler, tokens = Sampler(Sampling(temperature=0, **settings), 0, [0, 0], range(0)), []
+def test_penalties_and_bias(settings, expected, arrays):
+    sampler, tokens = Sampler(Sampling(temperature=0, **settings), 0, [0, 0], 8), []
     for position in range(5):
-        tokens.append(sampler.sample(LOGITS, position))
+        tokens.append(sample(sampler, LOGITS, position, arrays))
         sampler.observe(tokens[-1])
     assert tokens == expected
 
 
-def test_the_mask_outranks_bias_and_ids_without_a_token_never_come():
-    sampler = Sampler(Sampling(temperature=0, logit_bias={0: 100, 7: 100}), 0, [], range(7, 8))
-    assert sampler.sample(LOGITS, 0, allowed=np.arange(8) > 1) == 2
+def test_the_mask_outranks_bias_and_ids_without_a_token_never_come(arrays):
+    sampler = Sampler(Sampling(temperature=0, logit_bias={0: 100, 7: 100}), 0, [], 7)
+    assert sample(sampler, LOGITS, 0, arrays, allowed=np.arange(8) > 1) == 2
 
 
-def test_logits_that_are_not_numbers_are_an_error():
-    with pytest.raises(EngineError):
-        Sampler(Sampling(), 0, [], range(0)).sample(LOGITS * np.nan, 0)
+def test_what_is_avoided_comes_only_where_nothing_else_may(arrays):
+    sampler = Sampler(Sampling(logit_bias={0: 100}), 0, [], 8)
+    assert sample(sampler, LOGITS, 0, arrays, allowed=np.isin(range(8), [0, 7]), avoid=[0]) == 7
+    assert sample(sampler, LOGITS, 0, arrays, allowed=np.isin(range(8), [0, 7]), avoid=[0, 7]) == 0
+
+
+def test_a_draw_in_any_company_and_on_any_device_is_the_one_made_alone_on_the_host(arrays):
+    rng, cases = random.Random(0), []
+    for number in range(150):
+        settings = Sampling(
+            temperature=rng.choice([0, 0.7, 1, 1.6]),
+            top_p=rng.choice([1, 1, 0.9, 0.3]),
+            top_k=rng.choice([0, 0, 1, 40, 10**9]),
+            min_p=rng.choice([0, 0, 0.05]),
+            frequency_penalty=rng.choice([0, 1.5]),
+            repetition_penalty=rng.choice([1, 1.3]),
+            logit_bias=rng.choice([{}, {7: 9.0, 1002: 50.0}]),
+            seed=number,
+        )
+        logits = logits_after(number)[:1003] * (np.nan if number % 50 == 0 else 1)
+        sampler = Sampler(settings, 0, [int(logits.argmax())], 1000)
+        sampler.observe(int(logits.argsort()[-2]))
+        cases.append((sampler, logits, rng.choice([None, logits_after(-number)[:1003] > 2])))
+    alone = [sample(sampler, logits, 3, HOST, allowed=allowed) for sampler, logits, allowed in cases]
+    draws = [sampler.draw(arrays.put(logits), 3, allowed) for sampler, logits, allowed in cases]
+    assert pick_tokens(draws, arrays) == alone
+    assert [number for number, token_id in enumerate(alone) if token_id == UNUSABLE] == [0, 50, 100]
+
+
+def test_logits_that_are_not_numbers_fail_their_own_request_only(vocabulary):
+    runner = ScriptedRunner(script=lambda held, _: logits_after(held) * (np.nan if held[0] == 5 else 1))
+    bench = Bench(vocabulary, runner)
+    spoilt, sound = (bench.add(prompt_of(token), stopping=Stopping(3)) for token in (5, 6))
+    bench.drain()
+    assert isinstance(bench.answers[spoilt, 0].error, EngineError) and bench.answers[sound, 0].finished
 
 
 def test_a_seed_fixes_each_choice_whoever_else_is_served(vocabulary):

@@ -2,14 +2,23 @@
 
 import functools
 import time
+from collections.abc import Generator
+from typing import TypeAlias, TypeVar
 
+from sightserve.engines.arrays import Array
 from sightserve.engines.contract import Event, FinishReason, Request, TokenLogprobs
+from sightserve.engines.decoding.draws import Draw
 from sightserve.engines.decoding.hints import Hints
+from sightserve.engines.decoding.logprobs import log_odds_among, logprobs_of
 from sightserve.engines.decoding.opening import Opening, Writing
-from sightserve.engines.decoding.sampler import Sampler, log_odds_among, logprobs_of
+from sightserve.engines.decoding.sampler import Sampler
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.decoding.transcript import Transcript, Written
-from sightserve.engines.tiles import Floats, TokenisedPrompt
+from sightserve.engines.tiles import TokenisedPrompt
+
+Result = TypeVar("Result")
+# Yields each draw that it needs and is sent the token, so that many answers can draw together.
+Drawing: TypeAlias = Generator[Draw, int, Result]
 
 
 def start_choices(request: Request, prompt: TokenisedPrompt, writing: Writing) -> list["Choice"]:
@@ -36,7 +45,7 @@ class Choice:
         self._grammar = opening.grammar and opening.grammar.fork()
         ignores_eos = stopping.ignore_eos and not request.constraint  # EOS is how a grammar's open end closes
         self._end_ids = stopping.token_ids | (frozenset() if ignores_eos else vocabulary.stop_ids)
-        self._sampler = Sampler(request.sampling, index, prompt.tokens, vocabulary.unused_ids)
+        self._sampler = Sampler(request.sampling, index, prompt.tokens, vocabulary.num_ids)
         self._hints = Hints(request.key_meanings, vocabulary)
         self._transcript = Transcript(request, index, opening, vocabulary, self._end_ids)
         # The end of the sequence, not yet in the transcript. None is a hint's token, which never will be.
@@ -48,7 +57,7 @@ class Choice:
     def has_spoken(self) -> bool:
         return self._transcript.has_spoken
 
-    def advance(self, logits: Floats, draft: list[int]) -> int:
+    def advance(self, logits: Array, draft: list[int]) -> Drawing[int]:
         """Take the logits from `sequence.first_wanted` on, whose last rows follow the tokens of `draft`.
 
         Returns how many of those tokens proved right.
@@ -60,7 +69,7 @@ class Choice:
                 break
             num_right += position >= draft_start
             if not self._unreported:
-                self._append_with_forced([self._sample(row)])
+                self._append_with_forced([(yield from self._sample(row))])
             self._report(row)
         self._report_forced()
         self._ask_for_logits()
@@ -70,24 +79,25 @@ class Choice:
         seconds = time.monotonic() - self.sequence.admitted_at
         return self._transcript.take_events(self.finish_reason, self.sequence.num_cached or 0, seconds)
 
-    def _sample(self, logits: Floats) -> Written:
+    def _sample(self, logits: Array) -> Drawing[Written]:
         request, position = self._request, self._transcript.num_tokens
         if not (request.constraint or self._transcript.num_lead_bytes):
             self._grammar = None  # if there was one, it was only to write the healed text
-        sample = functools.partial(self._sampler.sample, logits, position)
+        draw = functools.partial(self._sampler.draw, logits, position)
         avoided = self._end_ids if position < request.stopping.min_tokens else ()
         if not self._grammar:
-            token_id = sample(None, avoided)
+            token_id = yield draw(None, avoided)
             return Written(token_id, self._logprobs(logits, token_id))
         allowed, punctuation = self._grammar.allowed(), self._writing.vocabulary.punctuation
-        token_id = sample(allowed, avoided, request.sampling.ends_greedily and self._grammar.may_end)
+        token_id = yield draw(allowed, avoided, request.sampling.ends_greedily and self._grammar.may_end)
         if token_id == punctuation.space or request.wants_odds:  # too slow to check at every step
             self._grammar.forbid_stranded_space(allowed)
-            token_id = token_id if allowed[token_id] else sample(allowed, avoided)
+            token_id = token_id if allowed[token_id] else (yield draw(allowed, avoided))
         self._grammar.consume(token_id)
         log_odds = None
         if request.wants_odds:
-            log_odds = log_odds_among(logits, allowed, token_id, punctuation.ending_alike(token_id))
+            alike = punctuation.ending_alike(token_id)
+            log_odds = log_odds_among(self._writing.arrays.get(logits), allowed, token_id, alike)
         return Written(token_id, self._logprobs(logits, token_id), log_odds)
 
     def _append_with_forced(self, written: list[Written]) -> None:
@@ -119,7 +129,7 @@ class Choice:
         while self._unreported and self._request.top_logprobs is None and not self.finish_reason:
             self._report(None)
 
-    def _report(self, logits: Floats | None) -> None:
+    def _report(self, logits: Array | None) -> None:
         if not (token := self._unreported.pop(0)):
             return
         if logits is not None and not token.logprobs and self._request.top_logprobs is not None:
@@ -130,9 +140,10 @@ class Choice:
             self._sampler.observe(token.token_id)
             self.num_forced += token.is_forced
 
-    def _logprobs(self, logits: Floats, token_id: int) -> TokenLogprobs | None:
-        num_best = self._request.top_logprobs
-        return None if num_best is None else logprobs_of(logits, token_id, num_best, self._writing.vocabulary)
+    def _logprobs(self, logits: Array, token_id: int) -> TokenLogprobs | None:
+        if (num_best := self._request.top_logprobs) is None:
+            return None
+        return logprobs_of(self._writing.arrays.get(logits), token_id, num_best, self._writing.vocabulary)
 
     def _reason_to_finish(self) -> FinishReason | None:
         is_last = not self._unreported

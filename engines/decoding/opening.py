@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sightserve.engines.arrays import HOST, Arrays
 from sightserve.engines.contract import Constraint, Request
 from sightserve.engines.decoding.grammar import Grammar, heal
 from sightserve.engines.tiles import TokenisedPrompt
@@ -17,6 +18,7 @@ class Writing:
     vocabulary: Vocabulary
     context_length: int
     opens_with_space: bool  # the space belongs to the chat format, not to the answer
+    arrays: Arrays = HOST
 
 
 @dataclass(frozen=True)

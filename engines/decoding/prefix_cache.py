@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sightserve.engines.arrays import Array
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.runner import Traits
-from sightserve.engines.tiles import Floats, Token
+from sightserve.engines.tiles import Token
 
 MAX_OUTCOME_ROWS = 16
 MIN_CACHED_PROMPTS = 16
@@ -24,7 +25,7 @@ class Outcome(NamedTuple):
     last token again, alone, would round differently, and the same seed could give another answer."""
 
     wanted: range  # positions
-    logits: Floats
+    logits: Array
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class PrefixCache:
         self.running: dict[Sequence, Slot] = {}  # oldest first
         self._idle = [Slot(index) for index in range(limits.num_slots)]  # least recently used first
         self._capacity = limits.kv_tokens
+        self._arrays = traits.arrays
         self._can_reuse = traits.can_reuse_prefix
         self._packs = traits.batches_neighbours and traits.can_reuse_prefix
         self._max_cached = max(MIN_CACHED_PROMPTS, limits.num_slots // 2)
@@ -85,11 +87,11 @@ class PrefixCache:
         slot.length = sequence.num_computed = length
         slot.outcome = source.outcome if source and length == len(sequence.tokens) else None
 
-    def record(self, sequence: Sequence, end: int, logits: Floats) -> None:
+    def record(self, sequence: Sequence, end: int, logits: Array) -> None:
         slot = self.running[sequence]
         slot.length = sequence.num_computed = end
         if not slot.outcome and len(logits) == len(sequence.wanted) <= MAX_OUTCOME_ROWS:
-            slot.outcome = Outcome(sequence.wanted, logits.copy())
+            slot.outcome = Outcome(sequence.wanted, self._arrays.copy(logits))
 
     def extend(self, sequence: Sequence, count: int) -> None:
         self.running[sequence].length = sequence.num_computed = sequence.num_computed + count

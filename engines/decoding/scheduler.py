@@ -10,13 +10,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sightserve.engines.arrays import Array
 from sightserve.engines.contract import Load, Tally
 from sightserve.engines.decoding.encoder_cache import EncoderCache, TileKey
 from sightserve.engines.decoding.fairness import MAX_OVERTAKES, Rank, in_turn, ranks
 from sightserve.engines.decoding.prefix_cache import Keep, PrefixCache
 from sightserve.engines.decoding.sequence import Sequence
 from sightserve.engines.runner import Traits
-from sightserve.engines.tiles import Floats, Tile
+from sightserve.engines.tiles import Tile
 
 # Shares of a step's tokens that prompts may take.
 SHARE_BESIDE_STREAMS = 3 / 8  # about as long as a tile takes
@@ -40,7 +41,7 @@ class Plan:
     moves: list[Keep] = field(default_factory=list)
     tiles: dict[TileKey, Tile] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
-    repeats: dict[Sequence, Floats] = field(default_factory=dict)  # whose logits are known already
+    repeats: dict[Sequence, Array] = field(default_factory=dict)  # whose logits are known already
     encoding_for: dict[TileKey, Sequence] = field(default_factory=dict)
 
 
@@ -101,7 +102,7 @@ class Scheduler:
         self._add_drafts(plan)
         return plan
 
-    def record(self, chunk: Chunk, logits: Floats) -> None:
+    def record(self, chunk: Chunk, logits: Array) -> None:
         self._slots.record(chunk.sequence, chunk.end, logits[: len(logits) - len(chunk.draft)])
         self._encoder_cache.unpin(chunk.sequence, before=chunk.end)
 

@@ -1,21 +1,32 @@
 """One step of all running requests: schedule, run, record."""
 
 from collections import Counter
+from typing import NamedTuple
 
+from sightserve.engines.arrays import Array
 from sightserve.engines.contract import Failed, Load, Tally
-from sightserve.engines.decoding.choice import Choice
+from sightserve.engines.decoding.choice import Choice, Drawing
+from sightserve.engines.decoding.draws import UNUSABLE, Draw, pick_tokens
 from sightserve.engines.decoding.encoder_cache import EncoderCache, TileKey
 from sightserve.engines.decoding.scheduler import Chunk, Scheduler
 from sightserve.engines.decoding.sequence import Sequence
-from sightserve.engines.errors import for_users
+from sightserve.engines.errors import EngineError, for_users
 from sightserve.engines.reports import Addressed, Vitals
 from sightserve.engines.runner import Row, Runner
-from sightserve.engines.tiles import Floats, Tile, ids_of
+from sightserve.engines.tiles import Tile, ids_of
+
+
+class _Turn(NamedTuple):
+    """A choice that is working through a step's logits."""
+
+    sequence: Sequence
+    num_drafted: int
+    drawing: Drawing[int]
 
 
 class StepLoop:
     def __init__(self, runner: Runner, encoder_cache_bytes: int) -> None:
-        self._runner = runner
+        self._runner, self._arrays = runner, runner.traits.arrays
         self._encoder_cache = EncoderCache(encoder_cache_bytes, runner.traits.hidden_size)
         self._counts = Counter[Tally]()
         self._scheduler = Scheduler(runner.traits, self._encoder_cache, self._counts)
@@ -43,8 +54,7 @@ class StepLoop:
         for move in plan.moves:
             self._runner.keep(*move)
         events = self._encode(plan.tiles, plan.encoding_for) if plan.tiles else []
-        for sequence, logits in plan.repeats.items():
-            events += self._advance(sequence, logits, [])
+        events += self._advance([(sequence, logits, []) for sequence, logits in plan.repeats.items()])
         return events + self._run(plan.chunks)
 
     def take_vitals(self) -> Vitals:
@@ -58,21 +68,43 @@ class StepLoop:
             (s.request_id, event) for s, choice in self._choices.items() for event in choice.take_events()
         ]
 
-    def _advance(self, sequence: Sequence, logits: Floats, draft: list[int]) -> list[Addressed]:
-        choice = self._choices.get(sequence)  # gone if another choice of its request has just failed
-        if not (choice and len(logits)):
-            return []
+    def _advance(self, results: list[tuple[Sequence, Array, list[int]]]) -> list[Addressed]:
+        """In rounds: each choice says what it would draw next, and all of those draws are made together.
+
+        The first round's masks need no logits, so they are built while a device is still computing them.
+        """
+        events: list[Addressed] = []
+        turns: list[tuple[_Turn, int | None]] = [
+            (_Turn(sequence, len(draft), choice.advance(logits, draft)), None)
+            for sequence, logits, draft in results
+            if (choice := self._choices.get(sequence)) and len(logits)
+        ]
+        while turns:
+            draws = {turn: draw for turn, token_id in turns if (draw := self._resume(turn, token_id, events))}
+            turns = list(zip(draws, pick_tokens(list(draws.values()), self._arrays), strict=True))
+        return events
+
+    def _resume(self, turn: _Turn, token_id: int | None, events: list[Addressed]) -> Draw | None:
+        sequence = turn.sequence
+        if not (choice := self._choices.get(sequence)):  # another choice of its request has just failed
+            return None
         try:
-            num_right = choice.advance(logits, draft)
+            if token_id == UNUSABLE:
+                raise EngineError("The model gave no usable logits.")
+            return next(turn.drawing) if token_id is None else turn.drawing.send(token_id)
+        except StopIteration as end:
+            num_right = end.value
         except BaseException as error:  # as a panic in Rust is
-            return self._fail(sequence, error)
-        if draft:
-            self._scheduler.confirm_draft(sequence, len(draft), num_right)
+            events += self._fail(sequence, error)
+            return None
+        if turn.num_drafted:
+            self._scheduler.confirm_draft(sequence, turn.num_drafted, num_right)
         if choice.finish_reason:
             self._drop(sequence)
         elif choice.has_spoken:
-            return []
-        return [(sequence.request_id, event) for event in choice.take_events()]
+            return None
+        events += [(sequence.request_id, event) for event in choice.take_events()]
+        return None
 
     def _encode(self, tiles: dict[TileKey, Tile], owners: dict[TileKey, Sequence]) -> list[Addressed]:
         """What fails together is tried apart, to find whose fault it is."""
@@ -97,7 +129,7 @@ class StepLoop:
             return self._fail(chunks[0].sequence, error)
         for chunk in chunks:
             self._scheduler.record(chunk, logits[chunk.slot])
-        return [event for c in chunks for event in self._advance(c.sequence, logits[c.slot], c.draft)]
+        return self._advance([(chunk.sequence, logits[chunk.slot], chunk.draft) for chunk in chunks])
 
     def _row(self, chunk: Chunk) -> Row:
         sequence, start, end = chunk.sequence, chunk.sequence.num_computed, chunk.end
@@ -111,6 +143,7 @@ class StepLoop:
         return Row(chunk.slot, start, token_ids, num_logits, media, chunk.long_rope)
 
     def _fail(self, sequence: Sequence, error: BaseException) -> list[Addressed]:
+        self._arrays.check()  # then only a new process can go on
         self.cancel(sequence.request_id)
         return [(sequence.request_id, Failed(for_users(error)))]
 

@@ -64,8 +64,8 @@ def _answer(runner: Runner, prompts: list[TokenisedPrompt], stop_ids: frozenset[
     while rows:
         logits, going_on = runner.run(rows), []
         for row in rows:
-            answers[row.slot].append(logits[row.slot][0])
-            token_id, has_room = int(logits[row.slot].argmax()), row.end < runner.traits.limits.context_length
+            answers[row.slot].append(last := runner.traits.arrays.get(logits[row.slot][0]))
+            token_id, has_room = int(last.argmax()), row.end < runner.traits.limits.context_length
             if has_room and len(answers[row.slot]) < ANSWER_TOKENS and token_id not in stop_ids:
                 going_on.append(Row(row.slot, row.end, [token_id], num_logits=1))
         rows = going_on

@@ -1,4 +1,4 @@
-"""Causal attention for a flat ragged batch, over KV slots."""
+"""Causal attention for a flat ragged batch, over KV slots in host memory."""
 
 from typing import NamedTuple
 
@@ -31,9 +31,7 @@ class StepAttention:
         batch: FlatBatch,
     ) -> None:
         self._spec, self._kv = spec, kv
-        device = kv[0].device
-        self._positions = torch.from_numpy(batch.positions).to(device)
-        self._slots = torch.from_numpy(batch.slots).to(device)
+        self._positions, self._slots = torch.from_numpy(batch.positions), torch.from_numpy(batch.slots)
         cos, sin = (table[batch.rope_rows][:, None] for table in rope)  # [tokens, 1, rotated / 2]
         self._cos, self._sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
         self._groups: list[_Group] = []
@@ -70,7 +68,7 @@ class StepAttention:
         spec, length = self._spec, max(row.end for row in rows)
         tokens = slice(offset, offset + sum(len(row.token_ids) for row in rows))
         positions = self._positions[tokens].view(len(rows), 1, -1, 1)
-        ages = positions - torch.arange(length, device=positions.device)  # [rows, 1, tokens, length]
+        ages = positions - torch.arange(length)  # [rows, 1, tokens, length]
         mask = None
         if any(row.start + 1 < length for row in rows) or length > (spec.window or length):
             hidden = (ages < 0) | (ages >= (spec.window or length))

@@ -36,7 +36,9 @@ class CpuKernels(Kernels):
         has_onednn = (
             torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         )
-        return has_onednn and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+        if has_onednn and dtype == torch.bfloat16:
+            return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return has_onednn and dtype == torch.float32
 
     def bare_linear(self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None) -> Linear:
         return PackedLinear(weight.to(self.dtype), None if bias is None else self.place(bias), activation)
@@ -57,6 +59,5 @@ class CpuKernels(Kernels):
         return mixed.flatten(2)
 
 
-def kernels_for(dtype: torch.dtype, device: torch.device) -> Kernels:
-    is_tuned = device.type == "cpu" and CpuKernels.supports(dtype)
-    return (CpuKernels if is_tuned else Kernels)(dtype, device)
+def kernels_for(dtype: torch.dtype) -> Kernels:
+    return (CpuKernels if CpuKernels.supports(dtype) else Kernels)(dtype, torch.device("cpu"))

@@ -55,7 +55,7 @@ class Embedding(nn.Module):
         return F.embedding(input_ids, self.table).to(self.dtype)
 
     def embed(self, batch: FlatBatch) -> Tensor:
-        x = self.forward(torch.from_numpy(batch.token_ids).to(self.table.device))
+        x = self.forward(torch.from_numpy(batch.token_ids))
         for offset, embeddings in batch.media:
             x[offset : offset + len(embeddings)] = torch.from_numpy(embeddings)
         return x

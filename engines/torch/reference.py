@@ -17,7 +17,7 @@ from sightserve.engines.torch.weights import Weights
 class Reference:
     def __init__(self, family: Family, kernels: Kernels | None = None) -> None:
         self._family, self._weights = family, Weights(family.folder)
-        self._kernels = kernels or kernels_for(torch.float32, torch.device("cpu"))
+        self._kernels = kernels or kernels_for(torch.float32)
         tower = family.tower()
         self._tower = tower and Tower(tower, self._weights, self._kernels)
 
