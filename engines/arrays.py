@@ -18,7 +18,7 @@ class Arrays:
     """NumPy, on the host."""
 
     library: ModuleType = np  # for `amax`, `exp`, `isfinite` and `where`
-    rows_at_once = 2  # more would not stay in the processor's cache
+    rows_at_once = 4  # more would not stay in the processor's cache
 
     def put(self, array: NDArray[Any]) -> Array:
         """Does not wait for work in flight."""

@@ -80,4 +80,5 @@ class PagedKV:
 
     def _num_queries(self, is_short: bool) -> int:
         group = next_power_of_2(self._spec.num_heads // self._spec.num_kv_heads)
-        return int(max(FEW_QUERIES if is_short else MANY_QUERIES, group))
+        is_wide = self._pool.dtype == torch.float32  # many of those would not fit in registers
+        return int(max(FEW_QUERIES if is_short or is_wide else MANY_QUERIES, group))
