@@ -53,7 +53,8 @@ class Asking:
 
 
 class Server(Asking):
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, patience=600):
+        self._patience = patience
         self._arguments = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
 
     def __enter__(self):
@@ -61,7 +62,7 @@ class Server(Asking):
         self._log = Path(self._folder.name) / "log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(self._arguments, stderr=log, start_new_session=True)
-        self.url = wait_until(self._address, 600)
+        self.url = wait_until(self._address, self._patience)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         self.http = httpx.Client(base_url=self.url, timeout=120)
         self.model = self.client.models.list().data[0].id

@@ -15,6 +15,7 @@ import transformers
 from PIL import Image
 from scripted import Bench, prompt_of
 from seeded_phi import save_seeded_phi
+from serving import image, logprobs, noise, text
 from simulated_gpu import SimulatedDevice
 
 from sightserve.engines.contract import Constraint, Sampling, Stopping
@@ -143,6 +144,25 @@ def test_tiles_are_encoded_together_as_they_are_alone_on_the_cpu(phi_checkpoints
     alone = TorchRunner(family, OPTIONS)
     for tile, embeddings in zip(tiles, CudaRunner(family, OPTIONS, device).encode(tiles), strict=True):
         np.testing.assert_allclose(embeddings, alone.encode([tile])[0], rtol=0, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_picture_over_http_by_default_and_in_fp32(serve, tmp_path):
+    save_seeded_phi(
+        tmp_path, hidden_size=384, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4
+    )
+    question = [image(noise(400, 300), "low"), text("What is this?")]
+
+    def ask(*options):
+        with serve(tmp_path, *options) as server:
+            return server.ask(question, logprobs=True, top_logprobs=1)
+
+    expected = logprobs(ask("--device", "cpu", "--precision", "fp32"))
+    assert logprobs(ask("--device", "cuda", "--precision", "fp32")) == pytest.approx(expected, abs=0.002)
+    default = ask()
+    if torch.cuda.is_bf16_supported(False):
+        assert default.system_fingerprint == "torch-bf16"
+    assert logprobs(default)[0] == pytest.approx(expected[0], abs=0.2)
 
 
 def test_a_lost_device_ends_the_loop_instead_of_failing_every_request(family, device, monkeypatch):

@@ -96,18 +96,21 @@ def test_detail_and_thin_pictures(families):
 
 
 @pytest.mark.parametrize(
-    ("variant", "engine"),
+    ("variant", "engine", "device"),
     [
-        ("3", "torch"),
-        ("3.5", "onnx"),
-        pytest.param("3", "onnx", marks=pytest.mark.exhaustive),
-        pytest.param("3.5", "torch", marks=pytest.mark.exhaustive),
+        ("3", "torch", "cpu"),
+        ("3.5", "onnx", "cpu"),
+        pytest.param("3", "onnx", "cpu", marks=pytest.mark.exhaustive),
+        pytest.param("3.5", "torch", "cpu", marks=pytest.mark.exhaustive),
+        pytest.param("3", "torch", "cuda", marks=pytest.mark.gpu),
+        pytest.param("3.5", "torch", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_every_golden_case_over_http(golden, root, phi_checkpoints, serve, engine, variant):
+def test_every_golden_case_over_http(golden, root, phi_checkpoints, serve, engine, variant, device):
     cases = [case for case in golden["cases"] if case["variant"] == variant]
     assert cases
-    with serve(phi_checkpoints[variant], "--engine", engine, "--precision", "fp32") as server:
+    options = "--engine", engine, "--device", device, "--precision", "fp32"
+    with serve(phi_checkpoints[variant], *options) as server:
         for case in cases:
             reply = server.ask(with_inline_images(case["messages"], root), logprobs=True, top_logprobs=20)
             assert reply.usage.prompt_tokens == case["prompt_tokens"]

@@ -18,6 +18,8 @@ class Detokeniser:
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         text = self._held + self._decoder.decode(data)
+        if not self._stops:
+            return text
         # The stop that ends first wins, so that the result does not depend on how tokens split the text.
         hits = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if hits:
