@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 from client import Client
-from local import Server
+from local import Server  # which puts the tests on the path
 from seeded_phi import save_seeded_phi
 from workloads import WORKLOADS, seeds_for
 
