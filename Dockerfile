@@ -27,12 +27,15 @@ COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY engines engines
 COPY server server
+# The playground links to these.
+COPY docs/examples docs/examples
 RUN pip install --no-deps --no-build-isolation --prefix /application .
 
 FROM ${BASE} AS runtime
 # A process 1 ignores SIGTERM until it has a handler, and inherits orphans: tini sees to both.
+# Without libgomp1, Numba silently takes a thread pool of its own in place of torch's.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends tini wget \
+    && apt-get install --yes --no-install-recommends libgomp1 tini wget \
     && rm -rf /var/lib/apt/lists/*
 # A login shell, such as KubeRay starts, resets PATH.
 RUN useradd --uid 10001 --user-group --home-dir /data --no-create-home sightserve \

@@ -1,6 +1,7 @@
 """What gets installed, and what is said when a part is missing."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,20 +33,20 @@ esac
 """
 
 
-def test_the_wheel_holds_every_file(tmp_path):
-    packages = ["configs", "engines", "server"]
+def test_a_wheel_of_what_the_dockerfile_copies_holds_every_file(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in packages:
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+    source.mkdir()
+    for names in re.findall(r"^COPY ([^-].*) \S+$", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
+        assert {f"!{name}" for name in names.split()} <= set((ROOT / ".dockerignore").read_text().split())
+        subprocess.run(["cp", "--archive", "--parents", *names.split(), source], cwd=ROOT, check=True)
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, source], check=True)
 
     def files(root):
-        return {path.relative_to(root) for name in packages for path in (root / name).rglob("*.*")}
+        paths = (path for name in ("configs", "engines", "server") for path in (root / name).rglob("[!.]*.*"))
+        return {path.relative_to(root) for path in paths if path.parent.name != "__pycache__"}
 
-    assert files(site / "sightserve") == files(source)
+    assert files(site / "sightserve") == files(ROOT)
     assert (site / "bin/sightserve").exists()
 
 
