@@ -4,9 +4,13 @@ import logging
 import time
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from sightserve.engines.allocator import release_free_pages, reuse_large_buffers
+from sightserve.engines.contract import Sampling
+from sightserve.engines.decoding.draws import pick_tokens
+from sightserve.engines.decoding.sampler import Sampler
 from sightserve.engines.devices import find_gpu
 from sightserve.engines.errors import StartupError
 from sightserve.engines.extras import require_onnx_runtime
@@ -79,5 +83,8 @@ def _warm_up(family: Family, runner: Runner) -> None:
         runner.encode(next(item for item in layout if isinstance(item, Span)).tiles)
     length = min(32, traits.limits.context_length - 1, traits.limits.step_tokens)
     runner.run([Row(slot=0, start=0, token_ids=[0] * length, num_logits=1)])
-    runner.run([Row(slot=0, start=length, token_ids=[0], num_logits=1)])
+    (logits,) = runner.run([Row(slot=0, start=length, token_ids=[0], num_logits=1)])[0]
+    ways = Sampling(temperature=0), Sampling(0.5, top_p=0.5, top_k=2, repetition_penalty=2, logit_bias={0: 1})
+    allowed = np.ones(len(logits), np.bool_)
+    pick_tokens([Sampler(way, 0, [0], len(logits)).draw(logits, 0, allowed) for way in ways], traits.arrays)
     runner.keep(0, 0, 0)

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,11 @@ from sightserve.engines.runner import Row
 from sightserve.engines.torch.cuda import runner as cuda_runner
 from sightserve.engines.torch.cuda.device import Device
 from sightserve.engines.torch.cuda.runner import CudaRunner
+from sightserve.engines.torch.cuda import programs
+from sightserve.engines.torch.cuda.arrays import DeviceArrays
+from sightserve.engines.torch.cuda.proof import prove_attention
+from sightserve.engines.torch.decoder_spec import DecoderSpec
+from sightserve.engines.torch.kernels import Kernels
 from sightserve.engines.torch.runner import TorchRunner
 
 SMALL = {"has_vision": False, "hidden_size": 144, "intermediate_size": 200, "num_hidden_layers": 2}
@@ -63,6 +69,7 @@ def device(request, tmp_path_factory, monkeypatch):
         pytest.skip("Triton's interpreter is used only without a GPU")
     monkeypatch.setattr(cuda_runner, "RECORDED_TOKENS", (1, 4, 8))  # the interpreter is slow on each token
     monkeypatch.setattr(CudaRunner, "_rehearse", lambda *_: None)
+    monkeypatch.setattr(cuda_runner, "prove_attention", lambda *_: None)
     return SimulatedDevice()
 
 
@@ -163,6 +170,14 @@ def test_a_picture_over_http_by_default_and_in_fp32(serve, tmp_path):
     if torch.cuda.is_bf16_supported(False):
         assert default.system_fingerprint == "torch-bf16"
     assert logprobs(default)[0] == pytest.approx(expected[0], abs=0.2)
+
+
+def test_kernels_that_are_wrong_are_found_at_start_up(family, device, monkeypatch):
+    spec, kernels = DecoderSpec.of(family.decoder_config()), Kernels(torch.float16, device.place)
+    prove_attention(spec, kernels, DeviceArrays(device), device.num_processors)
+    monkeypatch.setattr(programs, "merge_splits", defaultdict(lambda: lambda *tensors, **_: tensors[2].zero_()))
+    with pytest.raises(StartupError, match="wrong results on this GPU"):
+        prove_attention(spec, kernels, DeviceArrays(device), device.num_processors)
 
 
 def test_a_lost_device_ends_the_loop_instead_of_failing_every_request(family, device, monkeypatch):

@@ -15,11 +15,17 @@ ALIGNMENT = 4  # integers; Triton compiles a kernel anew for a pointer that is n
 
 
 class StepSize(NamedTuple):
-    """What a recorded step has fixed. Unused places hold zeros, which touch only the scratch page."""
+    """A recorded step has more places than it needs. They hold zeros, which touch only the scratch page."""
 
     tokens: int
     logits: int
     blocks: int
+
+    @classmethod
+    def of(cls, rows: list[Row], block_tokens: int) -> Self:
+        lengths = [len(row.token_ids) for row in rows]
+        num_logits = max(sum(row.num_logits for row in rows), 1)  # not every kernel takes an empty tensor
+        return cls(sum(lengths), num_logits, sum(-(-length // block_tokens) for length in lengths))
 
     def starts(self) -> list[int]:
         """Of each part of the orders."""
@@ -42,10 +48,6 @@ class Orders(NamedTuple):
         count = size.tokens
         blocks = blocks.view(-1, BLOCK_FIELDS)
         return cls(ids[:count], ropes[:count], cells[:count], wanted[: size.logits], blocks, pages)
-
-
-def count_blocks(rows: list[Row], block_tokens: int) -> int:
-    return sum(-(-len(row.token_ids) // block_tokens) for row in rows)
 
 
 def write_orders(

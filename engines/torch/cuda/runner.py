@@ -15,8 +15,9 @@ from sightserve.engines.torch.cuda.arrays import DeviceArrays
 from sightserve.engines.torch.cuda.attention import PagedKV
 from sightserve.engines.torch.cuda.device import Device, Work
 from sightserve.engines.torch.cuda.kernels import CudaKernels
-from sightserve.engines.torch.cuda.orders import Orders, StepSize, count_blocks, write_orders
+from sightserve.engines.torch.cuda.orders import Orders, StepSize, write_orders
 from sightserve.engines.torch.cuda.pages import Pages
+from sightserve.engines.torch.cuda.proof import prove_attention
 from sightserve.engines.torch.decoder_spec import DecoderSpec
 from sightserve.engines.torch.networks import DTYPES, Networks
 
@@ -32,6 +33,7 @@ class CudaRunner:
         self._device, self._arrays = device, DeviceArrays(device)
         self._kernels = kernels = CudaKernels(DTYPES[options.precision], device.place)
         spec = DecoderSpec.of(family.decoder_config())
+        prove_attention(spec, kernels, self._arrays, device.num_processors)
         self._networks = networks = Networks(family, spec, kernels)
         self._rehearse(options.step_tokens or DEVICE_STEP_TOKENS)
         memory = DeviceMemory(device.free_bytes(), is_paged=True)
@@ -49,7 +51,6 @@ class CudaRunner:
                 size: device.record(partial(self._step, Orders.within(self._recorded_orders, size), True))
                 for size in sizes
             }
-            self._step(Orders.within(self._recorded_orders, sizes[-1]), False)  # to compile its kernel
 
     @torch.inference_mode()
     def encode(self, tiles: list[Tile]) -> list[Floats]:
@@ -69,7 +70,7 @@ class CudaRunner:
         num_tokens, num_logits = len(batch.token_ids), len(batch.logit_rows)
         fitting = [size for size in self._recordings if size.tokens >= num_tokens and not batch.media]
         block_tokens = self._kv.block_tokens(is_short=bool(fitting))
-        size = min(fitting or [StepSize(num_tokens, max(num_logits, 1), count_blocks(rows, block_tokens))])
+        size = min(fitting or [StepSize.of(rows, block_tokens)])
         numbers = write_orders(rows, batch, self._pages, size, block_tokens)
         if fitting:
             self._recorded_orders[: len(numbers)].copy_(self._device.staged(numbers), non_blocking=True)
