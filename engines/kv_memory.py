@@ -25,6 +25,7 @@ HOST_SEQUENCES, DEVICE_SEQUENCES = 32, 128
 DEVICE_STEP_TOKENS, DEVICE_STEP_TILES = 2048, 16
 SHARE_OF_FREE_MEMORY = 0.85  # the rest is for what steps need in passing
 LEAST_DEVICE_TOKENS = 1024
+LEAST_SLOT_TOKENS = 256  # on average, so that part-filled pages add little to a small pool
 # Never handed back, since short requests would spend a tenth of their time getting the same pages again.
 WARM_SLOT_BYTES = 2 * MIB
 
@@ -80,6 +81,8 @@ def plan_limits(
         if not (wanted or options.kv_cache_mb):
             context = min(context, max(kv_tokens // num_slots, DEFAULT_MIN_TOKENS))
         num_slots = min(num_slots, kv_tokens // context)
+    elif not options.max_sequences:
+        num_slots = min(num_slots, max(kv_tokens // LEAST_SLOT_TOKENS, 1))
     kv_tokens = min(kv_tokens, num_slots * context)
     return Limits(num_slots, context, kv_tokens, options.step_tokens or DEVICE_STEP_TOKENS, DEVICE_STEP_TILES)
 

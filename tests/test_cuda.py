@@ -25,12 +25,12 @@ from sightserve.engines.families import family_of
 from sightserve.engines.kv_memory import DeviceMemory, KVShape, plan_limits
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.runner import Row
-from sightserve.engines.torch.cuda import runner as cuda_runner
-from sightserve.engines.torch.cuda.device import Device
-from sightserve.engines.torch.cuda.runner import CudaRunner
 from sightserve.engines.torch.cuda import programs
+from sightserve.engines.torch.cuda import runner as cuda_runner
 from sightserve.engines.torch.cuda.arrays import DeviceArrays
+from sightserve.engines.torch.cuda.device import Device
 from sightserve.engines.torch.cuda.proof import prove_attention
+from sightserve.engines.torch.cuda.runner import CudaRunner
 from sightserve.engines.torch.decoder_spec import DecoderSpec
 from sightserve.engines.torch.kernels import Kernels
 from sightserve.engines.torch.runner import TorchRunner
@@ -175,7 +175,9 @@ def test_a_picture_over_http_by_default_and_in_fp32(serve, tmp_path):
 def test_kernels_that_are_wrong_are_found_at_start_up(family, device, monkeypatch):
     spec, kernels = DecoderSpec.of(family.decoder_config()), Kernels(torch.float16, device.place)
     prove_attention(spec, kernels, DeviceArrays(device), device.num_processors)
-    monkeypatch.setattr(programs, "merge_splits", defaultdict(lambda: lambda *tensors, **_: tensors[2].zero_()))
+    monkeypatch.setattr(
+        programs, "merge_splits", defaultdict(lambda: lambda *tensors, **_: tensors[2].zero_())
+    )
     with pytest.raises(StartupError, match="wrong results on this GPU"):
         prove_attention(spec, kernels, DeviceArrays(device), device.num_processors)
 
@@ -224,9 +226,9 @@ def test_kernels_compile_for_phi_before_the_first_request_and_no_step_waits(
     ("free_gb", "is_paged", "options", "expected"),
     [
         (70, True, {}, (128, 131072, 162474)),
-        (12, True, {}, (128, 27852, 27852)),
+        (12, True, {}, (108, 27852, 27852)),
         (70, True, {"max_sequences": 2, "context_length": 4096}, (2, 4096, 8192)),
-        (70, True, {"kv_cache_mb": 1536}, (128, 4096, 4096)),
+        (70, True, {"kv_cache_mb": 1536}, (16, 4096, 4096)),
         (70, False, {}, (26, 6144, 26 * 6144)),
     ],
 )

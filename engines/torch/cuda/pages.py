@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sightserve.engines.runner import Limits
+from sightserve.engines.runner import CHEAP_TOKENS, Limits
 
 PAGE_TOKENS = 16
 SCRATCH_PAGE = 0  # for the tokens that only fill up a recorded step
@@ -15,8 +15,8 @@ class PageCopy(NamedTuple):
 
 class Pages:
     def __init__(self, limits: Limits) -> None:
-        # Beyond its tokens, a slot may hold the rest of its last page, and a page of wrong drafts.
-        self.count = 1 + limits.kv_tokens // PAGE_TOKENS + 2 * limits.num_slots
+        # Beyond its tokens, a slot may hold wrong drafts and the rest of its last page.
+        self.count = 1 + _pages_for(limits.kv_tokens + (CHEAP_TOKENS + PAGE_TOKENS - 1) * limits.num_slots)
         self.of_slot: list[list[int]] = [[] for _ in range(limits.num_slots)]
         self._free = list(range(self.count - 1, SCRATCH_PAGE, -1))
         self._num_holders = [0] * self.count
