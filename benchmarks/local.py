@@ -8,9 +8,9 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from serving import Server, data_url, file_bytes, image, text, wait_until
+from serving import TINY, Server, data_url, file_bytes, image, text, wait_until
 
-__all__ = ["Server", "data_url", "file_bytes", "image", "resident_mb", "text", "wait_until"]
+__all__ = ["TINY", "Server", "data_url", "file_bytes", "image", "resident_mb", "text", "wait_until"]
 
 
 def resident_mb(server):

@@ -1,5 +1,6 @@
 """What the server may ask of an engine, and what it hears back. All of it is plain data."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
@@ -73,6 +74,7 @@ class Request:
     top_logprobs: int | None = None  # None is no logprobs at all
     spell_special_tokens: bool = False
     cache_scope: str = ""  # requests share cached work only within one scope
+    cache_key: str = ""  # requests with the same one are likely to share work, so they share a replica
     group: str = ""  # requests that one caller made in one go, which get one share of the engine
     priority: int = 0  # lower goes first
     is_background: bool = False  # runs only while nothing else wants the engine
@@ -103,10 +105,14 @@ class Odds(NamedTuple):
 
 @dataclass(frozen=True)
 class Accepted:
-    """The request is sound and has joined the queue. Comes first, unless `Failed` does."""
+    """The request is sound and has joined the queue. Comes first, unless `Failed` does.
+
+    It comes once more if the request moves to another replica, which it does only before any output.
+    """
 
     prompt_tokens: int
     image_tokens: int
+    replica: str = ""
 
 
 @dataclass(frozen=True)
@@ -136,6 +142,18 @@ class Failed:
 
 
 Event = Accepted | Delta | Finished | Failed
+
+
+async def until_ended(
+    queue: asyncio.Queue[Event], unfinished: int, at_end: Callable[[], object]
+) -> AsyncIterator[Event]:
+    """The events of a request that has so many choices. `at_end` is called just before the last."""
+    while unfinished:
+        event = await queue.get()
+        unfinished = 0 if isinstance(event, Failed) else unfinished - isinstance(event, Finished)
+        if not unfinished:
+            at_end()
+        yield event
 
 
 class Load(NamedTuple):
@@ -173,6 +191,10 @@ class Engine(Protocol):
     @property
     def load(self) -> Load | None:
         """None while the engine cannot serve."""
+
+    @property
+    def num_replicas(self) -> int:
+        """That can serve now. An engine without replicas counts as one."""
 
     @property
     def kv_usage(self) -> float:

@@ -39,6 +39,9 @@ class EngineDown(EngineError):
         self.retry_seconds = retry_seconds
         self.was_alone = was_alone  # the engine held no other request, so this one may be the cause
 
+    def __reduce__(self) -> tuple[type[Self], tuple[str, float, bool]]:
+        return type(self), (str(self), self.retry_seconds, self.was_alone)
+
     @classmethod
     def for_good(cls) -> Self:
         return cls("The server is shutting down.", retry_seconds=1)

@@ -14,6 +14,7 @@ from sightserve.engines.logs import configure_logging
 _LENGTH_BYTES = 8
 _SET_PARENT_DEATH_SIGNAL = 1  # from prctl.h. The signal comes when the thread that started the child ends.
 
+_SECRETS = ("SIGHTSERVE_API_KEY", "RAY_AUTH_TOKEN")
 _CHILD_ENVIRONMENT = {
     # glibc unmaps the heaps of any further arena as they empty, whatever `allocator` asks of it.
     "MALLOC_ARENA_MAX": "1",
@@ -28,9 +29,7 @@ def child_command(module: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    return _CHILD_ENVIRONMENT | {
-        name: value for name, value in os.environ.items() if name != "SIGHTSERVE_API_KEY"
-    }
+    return _CHILD_ENVIRONMENT | {name: value for name, value in os.environ.items() if name not in _SECRETS}
 
 
 def start_child(module: str, *arguments: str) -> subprocess.Popen[bytes]:

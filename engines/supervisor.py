@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from sightserve.engines.contract import Event, Failed, Finished, Load, Request, Tally
+from sightserve.engines.contract import Event, Failed, Load, Request, Tally, until_ended
 from sightserve.engines.errors import EngineDown, StartupError, cancelled
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.process import EngineProcess
@@ -53,6 +53,10 @@ class Supervisor:
         self._ready_at = 0.0
         self._keeping = asyncio.create_task(self._keep_running())
 
+    @property
+    def num_replicas(self) -> int:
+        return int(self.load is not None)
+
     def check_ready(self) -> None:
         if self.load is None:
             raise self._down()
@@ -61,7 +65,7 @@ class Supervisor:
         self.check_ready()
         self._process.send(request)
         opened = self._open[request.id] = _Open(asyncio.Queue(), request.group or request.id)
-        return self._events(request.id, request.num_choices, opened.events)
+        return until_ended(opened.events, request.num_choices, lambda: self._open.pop(request.id, None))
 
     def cancel(self, request_id: str) -> None:
         if opened := self._open.pop(request_id, None):
@@ -144,13 +148,3 @@ class Supervisor:
             return EngineDown.for_good()
         seconds = max(self._ready_at - time.monotonic(), 1)
         return EngineDown("The engine has stopped, and is being restarted.", seconds, was_alone)
-
-    async def _events(
-        self, request_id: str, unfinished: int, queue: asyncio.Queue[Event]
-    ) -> AsyncIterator[Event]:
-        while unfinished:
-            event = await queue.get()
-            unfinished = 0 if isinstance(event, Failed) else unfinished - isinstance(event, Finished)
-            if not unfinished:
-                self._open.pop(request_id, None)
-            yield event

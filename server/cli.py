@@ -25,6 +25,8 @@ PLACEHOLDERS = {
     "allow_url_host": "HOST",
     "api_key": "KEY",
     "output": "FILE",
+    "ray_address": "ADDRESS",
+    "replicas": "N",
     "schema": "SCHEMA.json",
 }
 

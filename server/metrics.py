@@ -67,6 +67,7 @@ class Metrics(Collector):
             ("kv_cache_usage_perc", "Share of the KV cache that running answers hold", engine.kv_usage),
             ("held_request_bytes", "Bodies and media of open requests", self._admission.live.num_bytes),
             ("engine_up", "Whether requests can be served", engine.load is not None),
+            ("replicas_up", "Engines that can serve", engine.num_replicas),
         ):
             gauge = GaugeMetricFamily(PREFIX + name, meaning, labels=["model_name"])
             gauge.add_metric([self._model], value)

@@ -31,7 +31,10 @@ class RequestLog:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)["x-request-id"] = exchange.id
+                headers = MutableHeaders(scope=message)
+                headers["x-request-id"] = exchange.id
+                if replica := exchange.notes.get("replica"):
+                    headers["x-sightserve-replica"] = str(replica)
             await send(message)
 
         try:

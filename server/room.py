@@ -1,7 +1,8 @@
-"""An amount of memory that requests wait their turn for."""
+"""An amount of memory, or of turns, that requests wait their turn for."""
 
 import asyncio
 from bisect import insort
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 PIXEL_BYTES_PER_TOKEN = 12_288  # in SmolVLM's tiles, which are the largest for their tokens
@@ -15,7 +16,8 @@ class Place:
 
 
 class Room:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: Callable[[], int]) -> None:
+        """The capacity follows the number of replicas."""
         self._capacity = capacity
         self._inside: set[Place] = set()
         self._waiting: list[Place] = []
@@ -37,7 +39,7 @@ class Room:
         self._let_in()
 
     def _let_in(self) -> None:
-        free = self._capacity - sum(place.size for place in self._inside)
+        free = self._capacity() - sum(place.size for place in self._inside)
         while self._waiting and (not self._inside or self._waiting[0].size <= free):
             self._inside.add(place := self._waiting.pop(0))
             free -= place.size

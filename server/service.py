@@ -18,7 +18,7 @@ from sightserve.server.room import PIXEL_BYTES_PER_TOKEN, Place, Room
 
 # A longer text is refused without being tokenised. Prose has four or five.
 CHARACTERS_PER_TOKEN, LEAST_CHARACTERS = 32, 100_000
-TILE_BYTES = 1 << 30  # that the engine holds for open requests
+TILE_BYTES = 1 << 30  # that each replica holds for open requests
 GUESSED_PICTURE_BYTES = 12 << 20  # until the engine has counted
 
 
@@ -29,7 +29,7 @@ class Service:
         self._model_names = model_names
         self._media = media
         self._writer = PromptWriter(engine.info)
-        self._tiles = Room(TILE_BYTES)
+        self._tiles = Room(lambda: TILE_BYTES * max(engine.num_replicas, 1))
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self._model_names:

@@ -6,13 +6,16 @@ import resource
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from types import FrameType
+from typing import Protocol
 
 import uvicorn
 
+from sightserve.engines.contract import Engine
 from sightserve.engines.errors import StartupError
-from sightserve.engines.supervisor import Supervisor, start_engine
+from sightserve.engines.replicas.starting import start_replicas
+from sightserve.engines.supervisor import start_engine
 from sightserve.server.access import is_loopback
 from sightserve.server.app import create_app
 from sightserve.server.settings import Settings, url_of
@@ -40,7 +43,7 @@ def serve(settings: Settings) -> None:
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
-    async with start_engine(settings.engine_options()) as engine:
+    async with _start_engine(settings, listener.getsockname()[1]) as engine:
         server = _Server(engine, settings)
         with _claiming_port(settings):
             listener.listen()
@@ -52,8 +55,24 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         raise KeyboardInterrupt
 
 
+class _Stoppable(Engine, Protocol):
+    def shut_down(self) -> None:
+        """Fails open requests, and refuses new ones."""
+
+
+def _start_engine(settings: Settings, port: int) -> AbstractAsyncContextManager[_Stoppable]:
+    options = settings.engine_options()
+    if settings.replicas:
+        # The same at each start, so that it replaces what a killed server has left on a cluster.
+        name = f"sightserve-{socket.gethostname()}-{settings.host}-{port}"
+        return start_replicas(options, settings.replicas, settings.ray_address, name)
+    if settings.ray_address:
+        raise StartupError("--ray-address needs --replicas.")
+    return start_engine(options)
+
+
 class _Server(uvicorn.Server):
-    def __init__(self, engine: Supervisor, settings: Settings) -> None:
+    def __init__(self, engine: _Stoppable, settings: Settings) -> None:
         app = create_app(engine, settings)
         # h11, because the other parser takes headers of any size.
         super().__init__(uvicorn.Config(app, http="h11", ws="none", log_config=None, access_log=False))

@@ -73,6 +73,10 @@ class Settings(Access, EngineOptions):
     queue_mb: PositiveInt = Field(1024, description="bound on the bodies and media of open requests")
     drain_seconds: NonNegativeInt = Field(30, description="how long open requests may go on after SIGTERM")
     log_format: Literal["text", "json"] = Field("text", description="how each line of the log is written")
+    replicas: PositiveInt | None = Field(None, description="run this many engines on Ray Serve")
+    ray_address: str | None = Field(
+        None, description="HOST:PORT or auto: a Ray cluster for the replicas, in place of a local one"
+    )
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**self.model_dump(include=set(EngineOptions.model_fields)))

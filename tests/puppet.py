@@ -30,7 +30,7 @@ class Puppet(Asking):
     """Wants to say `lines[0]` to the first request that reaches it, `lines[1]` to the next, and so on."""
 
     model = "puppet"
-    load, kv_usage, totals = Load(), 0.0, Counter()
+    load, num_replicas, kv_usage, totals = Load(), 1, 0.0, Counter()
 
     def __init__(self, smolvlm, vocabulary, **settings):
         self._folder = tempfile.TemporaryDirectory()

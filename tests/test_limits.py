@@ -189,7 +189,7 @@ def test_pictures_wait_for_room_for_their_tiles_and_text_does_not(smolvlm, vocab
 
 def test_room_goes_by_rank_and_then_by_arrival():
     async def order():
-        room, entered = Room(10), []
+        room, entered = Room(lambda: 10), []
 
         async def visit(name, place):
             await room.enter(place)

@@ -1,6 +1,7 @@
 """Gives the engine enough lines to stay full, and no more than memory should hold."""
 
 import asyncio
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from sightserve.server.service import Service
 from sightserve.server.validation import parse
 
 SPARE_LINES = 8  # wait in the engine, so that a slot is never free for long
-MAX_HELD_BYTES = 256 << 20
+MAX_HELD_BYTES = 256 << 20  # for each replica
 COPIES_OF_MEDIA = 3  # as text, as bytes, and in the engine
 # A line that the engine has died under this often runs alone, and one that it has died under alone fails.
 DEATHS_TO_SUSPECT, LONE_DEATHS_TO_BLAME = 2, 3
@@ -39,8 +40,10 @@ class Feeder:
         self.max_lines = service.engine.info.max_sequences + SPARE_LINES
         self._service, self._admission = service, admission
         self._lines = asyncio.Semaphore(self.max_lines)
-        self._starting = asyncio.Semaphore(max(2, usable_cores() // 2))  # leaves threads for live requests
-        self._memory = Room(MAX_HELD_BYTES)
+        engine, own_turns = service.engine, max(2, usable_cores() // 2)  # leaves threads for live requests
+        # A line's turn lasts until an engine has accepted it, so each further replica adds one.
+        self._starting = Room(lambda: own_turns + max(engine.num_replicas - 1, 0))
+        self._memory = Room(lambda: MAX_HELD_BYTES * max(engine.num_replicas, 1))
 
     async def answer(self, source: Source, line: Line) -> Result:
         """Raises for a fault of the disk's, so that the line is left for later."""
@@ -61,16 +64,18 @@ class Feeder:
                 return failed(line, for_users(error), exchange.id)
 
     async def _attempt(self, source: Source, line: Line, exchange: Exchange, is_suspect: bool) -> Result:
-        place = Place(MAX_HELD_BYTES if is_suspect else COPIES_OF_MEDIA * line.length)
+        turn, place = Place(1), Place(sys.maxsize if is_suspect else COPIES_OF_MEDIA * line.length)
+        exchange.at_end.callback(self._starting.leave, turn)
         exchange.at_end.callback(self._memory.leave, place)
-        async with self._starting:
-            await self._memory.enter(place)
-            while self._service.engine.load is None:
-                await asyncio.sleep(LOOK_SECONDS)
-            body = await asyncio.to_thread(_body, source.endpoint, source.path, line)
-            answers = await self._service.start(source.endpoint, body, exchange)
-            size = COPIES_OF_MEDIA * answers.media_bytes + PIXEL_BYTES_PER_TOKEN * answers.usage.image_tokens
-            self._memory.resize(place, max(size, place.size))
+        await self._starting.enter(turn)
+        await self._memory.enter(place)
+        while self._service.engine.load is None:
+            await asyncio.sleep(LOOK_SECONDS)
+        body = await asyncio.to_thread(_body, source.endpoint, source.path, line)
+        answers = await self._service.start(source.endpoint, body, exchange)
+        size = COPIES_OF_MEDIA * answers.media_bytes + PIXEL_BYTES_PER_TOKEN * answers.usage.image_tokens
+        self._memory.resize(place, max(size, place.size))
+        self._starting.leave(turn)
         return answered(line, answers.id, await source.endpoint.whole(body, answers), answers.usage)
 
 

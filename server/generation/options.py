@@ -90,4 +90,5 @@ class Options(WithoutMedia):
 
     cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
     cache_prompt: bool = True
+    prompt_cache_key: str = Field("", description="Requests with the same one go to the same replica.")
     priority: int = Field(0, description="Lower goes first in the queue.")

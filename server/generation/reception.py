@@ -63,13 +63,15 @@ class Reception:
         async for event in self._engine.generate(request):
             if isinstance(event, Failed):
                 raise exchange.error or event.error  # the first prompt to fail cancels the others
+            if isinstance(event, Accepted) and event.replica:
+                exchange.notes["replica"] = event.replica
             yield event
 
     async def _receive(self, events: AsyncIterator[Accepted | Progress], first: int) -> None:
         try:
             async for event in events:
-                assert not isinstance(event, Accepted)
-                self._keep(replace(event, choice=first + event.choice) if first else event)
+                if not isinstance(event, Accepted):
+                    self._keep(replace(event, choice=first + event.choice) if first else event)
         except Exception as error:
             self._fail(error)
 

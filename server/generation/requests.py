@@ -7,6 +7,8 @@ from sightserve.engines.errors import RequestError
 from sightserve.server.generation.options import Options
 from sightserve.server.generation.unsupported import check_other_fields
 
+CACHE_KEY_LENGTH = 1024  # the rest of a longer one is not looked at
+
 
 def blank_request(
     options: Options,
@@ -26,6 +28,7 @@ def blank_request(
         top_logprobs=top_logprobs,
         spell_special_tokens=not options.skip_special_tokens,
         cache_scope=options.cache_salt if options.cache_prompt else secrets.token_hex(16),
+        cache_key=options.prompt_cache_key[:CACHE_KEY_LENGTH],
         priority=options.priority,
         wants_odds=options.field_confidence,
     )

@@ -8,7 +8,7 @@ from sightserve.engines.errors import RequestError
 
 IGNORED = frozenset(
     "access_programs background_options guided_decoding_backend max_tool_calls metadata prediction "
-    "prompt_cache_key prompt_cache_options prompt_cache_retention reasoning reasoning_effort "
+    "prompt_cache_options prompt_cache_retention reasoning reasoning_effort "
     "safety_identifier service_tier storage_routing store user verbosity".split()
 )
 # Each may be absent, empty, false or zero. Some are read by one API, and refused by the others.

@@ -1,0 +1,1 @@
+"""One `Engine` over several, each a replica of a Ray Serve deployment."""
