@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-Precision = Literal["auto", "fp32", "bf16", "int8", "int4"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"]
 
 
 class EngineOptions(BaseModel):

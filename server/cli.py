@@ -97,6 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     exporting = commands.add_parser("export", help="write a model as an ONNX pipeline", epilog=epilog)
     exporting.add_argument("model", metavar="MODEL", help=model_help)
     exporting.add_argument("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
+    exporting.add_argument(
+        "--device", choices=("cpu", "cuda"), help="what it will be served on (default: cpu); needs no GPU"
+    )
     _add_options(exporting, Settings, {"precision"})
 
     statuses = "Exit status: 0 all good, 1 some documents failed, 2 could not run, 130 interrupted."

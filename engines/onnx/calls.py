@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sightserve.engines.onnx.config import DecoderInputs
-from sightserve.engines.onnx.sessions import Array
+from sightserve.engines.onnx.tensors import Array
 from sightserve.engines.runner import FlatBatch, Limits, Row
 
 # Only our own graphs take these: tokens per slot, and the way from flat tokens to a rectangle and back.
@@ -35,6 +35,7 @@ class Caller(ABC):
     def __init__(self, names: DecoderInputs, limits: Limits, short_rope_limit: int | None) -> None:
         self.lengths = [0] * limits.num_slots
         self._context_length = limits.context_length
+        self.capacity = limits.context_length + 1  # of a slot: its last token may be followed by a dummy
         self._names = names
         self._short_rope_limit = short_rope_limit
 
@@ -64,7 +65,9 @@ class RaggedCaller(Caller):
 
     def _can_join(self, group: list[Row], row: Row, step: list[Row]) -> bool:
         longest = max(len(member.token_ids) for member in [*group, row])
-        return (row.slot - group[0].slot + 1) * longest <= MAX_PADDED_TOKENS
+        # Attention wants room in each slot for the padding as well as the tokens.
+        has_room = max(member.start for member in [*group, row]) + longest <= self.capacity
+        return has_room and (row.slot - group[0].slot + 1) * longest <= MAX_PADDED_TOKENS
 
     def _feeds(self, rows: list[Row], slots: range) -> tuple[FlatBatch, dict[str, Array]]:
         batch, names = FlatBatch.of(rows, self._short_rope_limit), self._names

@@ -179,6 +179,13 @@ class GenaiConfig(Section):
     search: Search = Search()
     engine: Batching = Batching()
 
+    def with_default_provider(self, provider: str) -> "GenaiConfig":
+        """For the decoder, unless it names its own, and so for the graphs that take its options."""
+        options: dict[str, Any] = {"provider_options": [{provider: {}}]}
+        options |= self.model.decoder.session_options or {}
+        decoder = self.model.decoder.model_copy(update={"session_options": options})
+        return self.model_copy(update={"model": self.model.model_copy(update={"decoder": decoder})})
+
     @classmethod
     def read(cls, folder: Path) -> "GenaiConfig":
         try:

@@ -10,12 +10,14 @@ from sightserve.engines.model_files import read_json
 
 MANIFEST = "sightserve.json"
 
-ExportPrecision = Literal["fp32", "int8", "int4"]
+ExportPrecision = Literal["fp32", "fp16", "int8", "int4"]
+Activations = Literal["fp32", "fp16"]
 
 
 class Manifest(BaseModel):
     format: Literal[1] = 1  # every later release must go on opening it
     precision: ExportPrecision
+    activations: Activations = "fp32"  # and the KV cache. CUDA attends only in fp16.
     short_rope_limit: int | None
 
     @classmethod

@@ -8,10 +8,11 @@ from tqdm import tqdm
 from sightserve.engines.onnx import config
 from sightserve.engines.onnx.calls import Call
 from sightserve.engines.onnx.config import GenaiConfig, refusal
-from sightserve.engines.onnx.kv import BoundKV
-from sightserve.engines.onnx.sessions import Array, Session
+from sightserve.engines.onnx.kv import BoundKV, Homes
+from sightserve.engines.onnx.sessions import Session
 from sightserve.engines.onnx.stage import Stage
-from sightserve.engines.tiles import Floats
+from sightserve.engines.onnx.tensors import Tensor, take_rows, to_host, write_rows
+from sightserve.engines.tiles import Floats, Indices
 
 
 class Pipeline:
@@ -34,10 +35,17 @@ class Pipeline:
         attending = next((stage for stage in self.stages if stage.kv), None)
         if not attending:
             raise refusal("model.decoder.inputs.past_key_names", "no graph has such an input")
-        self.device = attending.session.device
+        self.kv_homes: Homes = {}
+        for stage in self.stages:
+            for index, (past, _) in stage.kv.items():
+                if self.kv_homes.setdefault(index, stage.session.device) != stage.session.device:
+                    raise refusal(
+                        f"{stage.session.key}.session_options.provider_options",
+                        f"it shares '{past}' with a stage on another device",
+                    )
         self.kv_dtype = attending.session.dtypes[next(iter(attending.kv.values()))[0]]
         # The second generation of embedding graphs can merge image rows in. We give it none, and overwrite.
-        self._constants: dict[str, Array] = {}
+        self._constants: dict[str, Tensor] = {}
         if model.embedding:
             self._constants[model.embedding.inputs.image_features] = np.zeros((0, model.decoder.hidden_size))
 
@@ -72,28 +80,26 @@ class Pipeline:
         """The logits that the call's rows want, as [wanted, vocabulary]."""
         decoder, wanted = self._model.decoder, call.batch.logit_rows
         logits_name, embeds_name = decoder.outputs.logits, decoder.inputs.inputs_embeds
-        tensors, media = self._constants | call.feeds, call.batch.media
+        tensors, media = {**self._constants, **call.feeds}, call.batch.media
         for stage in self.stages:
             if not stage.runs_in(call.is_prompt):
                 continue
             if self._is_plain_head(stage, call, tensors):
                 if not len(wanted):
-                    return np.empty((0, self._model.vocab_size), np.float32)
-                name, shape = (
-                    stage.inputs[0],
-                    (1, len(wanted), -1) if call.is_prompt else (len(wanted), 1, -1),
-                )
-                tensors[name] = _by_token(tensors[name])[wanted].reshape(shape)
+                    break
+                tensors[stage.inputs[0]] = _take(tensors[stage.inputs[0]], wanted, call)
                 wanted = np.arange(len(wanted))
-            tensors |= stage.run(call, tensors, kv, self.in_place, self.device)
+            tensors |= stage.run(call, tensors, kv, self.in_place)
             if media and embeds_name in tensors:
                 for offset, embeddings in media:
-                    _by_token(tensors[embeds_name])[offset : offset + len(embeddings)] = embeddings
+                    write_rows(tensors[embeds_name], offset, embeddings)
                 media = []
-        logits = _by_token(tensors[logits_name])
+        if not len(wanted):
+            return np.empty((0, self._model.vocab_size), np.float32)
         if call.is_prompt and not self.gives_all_logits:
             wanted = np.zeros_like(wanted)
-        return logits[wanted].astype(np.float32, copy=False)
+        logits = to_host(_take(tensors[logits_name], wanted, call))
+        return logits.reshape(len(wanted), -1).astype(np.float32)  # a copy, which leaves the runtime's arena
 
     def _check_sizes(self, stage: Stage) -> None:
         """The KV cache is bound by raw address, and grammar masks are cut to the logits' width."""
@@ -109,11 +115,11 @@ class Pipeline:
                 if value.shape and isinstance(value.shape[axis], int) and value.shape[axis] != size:
                     raise refusal(f"model.{key}", f"it is {size}, but '{value.name}' has {value.shape[axis]}")
 
-    def _is_plain_head(self, stage: Stage, call: Call, tensors: dict[str, Array]) -> bool:
+    def _is_plain_head(self, stage: Stage, call: Call, tensors: dict[str, Tensor]) -> bool:
         """With no cache and no mask, it treats each position alone, so it can be given just those wanted."""
         if stage.kv or list(stage.outputs) != [self._model.decoder.outputs.logits] or len(stage.inputs) != 1:
             return False
-        return stage.inputs[0] not in call.feeds and tensors[stage.inputs[0]].ndim == 3
+        return stage.inputs[0] not in call.feeds and len(tensors[stage.inputs[0]].shape) == 3
 
     def _as_stage(self, graph: config.Graph, session: Session) -> config.Stage:
         if isinstance(graph, config.Stage):
@@ -157,6 +163,6 @@ def _graphs(model: config.Model) -> dict[str, config.Graph]:
     return {key: with_decoder_options(graph, decoder) for key, graph in graphs.items()}
 
 
-def _by_token(tensor: Array) -> Array:
-    """[rows, tokens, width] as a [rows * tokens, width] view."""
-    return tensor.reshape(-1, tensor.shape[-1])
+def _take(tensor: Tensor, tokens: Indices, call: Call) -> Tensor:
+    """In the shape of the call's phase: [1, tokens, width] for a prompt, or else [tokens, 1, width]."""
+    return take_rows(tensor, tokens[None] if call.is_prompt else tokens[:, None])

@@ -1,24 +1,25 @@
 """Runs an ONNX folder."""
 
+import logging
 from pathlib import Path
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.extras import remedy_for_onnx_without_cuda
-from sightserve.engines.kv_memory import DeviceMemory, KVShape, plan_limits
+from sightserve.engines.kv_memory import KVShape, plan_limits
 from sightserve.engines.memory import require_room
 from sightserve.engines.model_files import read_json
 from sightserve.engines.onnx.calls import (
-    MAX_PADDED_TOKENS,
     QUERY_LENGTHS,
     RaggedCaller,
     RectangleCaller,
     SoloCaller,
 )
 from sightserve.engines.onnx.config import GenaiConfig, refusal
-from sightserve.engines.onnx.kv import BoundKV
+from sightserve.engines.onnx.cuda import has_cuda
+from sightserve.engines.onnx.kv import BoundKV, device_memory
 from sightserve.engines.onnx.manifest import Manifest
 from sightserve.engines.onnx.pipeline import Pipeline, stored_bytes, with_decoder_options
-from sightserve.engines.onnx.sessions import Session, has_cuda
+from sightserve.engines.onnx.sessions import Session
 from sightserve.engines.onnx.vision import VisionStage
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.runner import CHEAP_TOKENS, Row, Traits, split_logits
@@ -26,17 +27,20 @@ from sightserve.engines.tiles import Floats, Tile
 
 PHI_SHORT_CONTEXT = 4096
 
+log = logging.getLogger(__name__)
+
 
 class OnnxRunner:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         settings, manifest = GenaiConfig.read(folder), Manifest.read(folder)
-        model, decoder = settings.model, settings.model.decoder
-        device: str | None = "cuda" if runs_on_cuda(options) else "cpu"
-        if device == "cpu":
+        may_use_cuda = runs_on_cuda(options)
+        if not may_use_cuda or (manifest and manifest.activations == "fp32"):
             # Only half, since an embedding table can stay on the disk.
             require_room(stored_bytes(folder, settings) / 2, None)
-        if options.device == "auto" and not (manifest and device == "cuda"):
-            device = None  # the folder's own providers; our exports name none, to suit any machine
+        elif manifest:
+            settings = settings.with_default_provider("cuda")  # our exports name none, to suit any machine
+        model, decoder = settings.model, settings.model.decoder
+        device = None if options.device == "auto" else options.device
         self._pipeline = pipeline = Pipeline(folder, settings, device)
         precision = manifest.precision if manifest else _stored_precision(folder, pipeline)
         if options.precision not in ("auto", precision):
@@ -45,8 +49,11 @@ class OnnxRunner:
             Session(folder, with_decoder_options(model.vision, decoder), "model.vision", device), model.vision
         )
 
-        on_host = pipeline.device == "cpu"
-        if not (on_host or pipeline.in_place):
+        if may_use_cuda:
+            _log_devices([part.session for part in [self._vision, *pipeline.stages] if part])
+
+        memory = device_memory(pipeline.kv_homes)
+        if memory and not pipeline.in_place:
             raise refusal("search.past_present_share_buffer", "off the CPU it must be true")
         shape = KVShape(
             decoder.num_hidden_layers,
@@ -54,7 +61,6 @@ class OnnxRunner:
             decoder.head_size,
             pipeline.kv_dtype.itemsize,
         )
-        memory = None if on_host else DeviceMemory(3 << 30, is_paged=False)
         limits = plan_limits(options, shape, model.context_length, decoder.hidden_size, memory)
         short_rope_limit = manifest.short_rope_limit if manifest else _short_rope_limit(folder, settings)
         is_ragged = QUERY_LENGTHS in pipeline.inputs
@@ -62,20 +68,19 @@ class OnnxRunner:
         self._caller = caller(decoder.inputs, limits, short_rope_limit)
         pipeline.check(set(self._caller.call([Row(0, 0, [0], num_logits=1)]).feeds))
 
-        # Attention wants room for a row's padding as well as its tokens.
-        capacity = limits.context_length + (MAX_PADDED_TOKENS // 2 if is_ragged else 0)
-        self._kv = BoundKV(shape, limits.num_slots, capacity, pipeline.kv_dtype, pipeline.device)
+        capacity, kv_dtype = self._caller.capacity, pipeline.kv_dtype
+        self._kv = BoundKV(shape, limits.num_slots, capacity, kv_dtype, pipeline.kv_homes)
         self.traits = Traits(
             f"onnx-{precision}",
             model.vocab_size,
             decoder.hidden_size,
             limits,
             short_rope_limit,
-            can_reuse_prefix=on_host,  # the runtime offers no copy between parts of a device's tensors
             gives_all_logits=pipeline.gives_all_logits,
             encodes_by_tile=not self._vision or self._vision.by_tile,
             batches_neighbours=caller is RectangleCaller,
-            cheap_tokens=CHEAP_TOKENS if is_ragged else 0,  # other graphs take a row of several tokens alone
+            # Other graphs take a row of several tokens alone. In fp16 drafts would change answers.
+            cheap_tokens=CHEAP_TOKENS if is_ragged and kv_dtype.itemsize == 4 else 0,
         )
 
     def encode(self, tiles: list[Tile]) -> list[Floats]:
@@ -102,6 +107,11 @@ def runs_on_cuda(options: EngineOptions) -> bool:
             f"{remedy_for_onnx_without_cuda()}, or use --device cpu."
         )
     return options.device != "cpu" and has_cuda()
+
+
+def _log_devices(sessions: list[Session]) -> None:
+    for session in sessions:
+        log.info("%s runs on %s", session.key, ":".join(map(str, session.device or ["the CPU"])))
 
 
 def _stored_precision(folder: Path, pipeline: Pipeline) -> str:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from numpy.typing import NDArray
 
 from sightserve.engines.cores import thread_limit
 from sightserve.engines.errors import StartupError
+from sightserve.engines.onnx import cuda
 from sightserve.engines.onnx.config import Graph, refusal
+from sightserve.engines.onnx.cuda import CUDA
+from sightserve.engines.onnx.tensors import Array, Device
 
-Array = NDArray[Any]
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 
 _DTYPES = {"float": "f4", "float16": "f2", "double": "f8", "int32": "i4", "int64": "i8", "bool": "?"}
 _ATTRIBUTES = {
@@ -51,6 +52,10 @@ class Session:
         providers = _providers(
             settings.pop("provider_options", []), device, f"{key}.session_options.provider_options"
         )
+        if is_on_cuda := providers[0][0] == CUDA:
+            cuda.load_libraries()
+            providers[0] = CUDA, cuda.PROVIDER_DEFAULTS | providers[0][1]
+            settings |= cuda.SESSION_ENTRIES
         options = _options(settings, f"{key}.session_options")
         _refuse_unsafe(graph.run_options or {}, f"{key}.run_options")
         ort.set_default_logger_severity(_FATAL)
@@ -71,7 +76,9 @@ class Session:
         # A provider that fails to start is replaced by the CPU without an error.
         if self.runtime.get_providers()[0] != providers[0][0]:
             raise _did_not_start(providers[0][0])
-        self.device = "cuda" if providers[0][0] == CUDA else "cpu"
+        if is_on_cuda:
+            cuda.refuse_fallback(self.runtime, graph.filename)
+        self.device = _device_of(*providers[0])
         self.inputs = {value.name: value for value in self.runtime.get_inputs()}
         self.outputs = [value.name for value in self.runtime.get_outputs()]
         self.run_options = ort.RunOptions()
@@ -89,9 +96,9 @@ class Session:
         return np.dtype(_DTYPES[kind])
 
 
-def has_cuda() -> bool:
-    """The GPU wheel lists the provider whether or not there is a device."""
-    return CUDA in ort.get_available_providers() and Path("/dev/nvidiactl").exists()
+def _device_of(provider: str, options: dict[str, str]) -> Device | None:
+    """None for a provider that takes and gives the host's memory."""
+    return Device("cuda", int(options.get("device_id", 0))) if provider == CUDA else None
 
 
 def _did_not_start(provider: str) -> StartupError:

@@ -7,7 +7,8 @@ from sightserve.engines.onnx import config
 from sightserve.engines.onnx.calls import Call
 from sightserve.engines.onnx.config import refusal
 from sightserve.engines.onnx.kv import BoundKV
-from sightserve.engines.onnx.sessions import Array, Session
+from sightserve.engines.onnx.sessions import Session
+from sightserve.engines.onnx.tensors import DeviceTensor, Tensor, to_host
 
 
 class Stage:
@@ -38,25 +39,18 @@ class Stage:
         }
         self._binding = session.runtime.io_binding()
         self._bound_slots: range | None = None
+        self._inputs_in_use: dict[str, ort.OrtValue] = {}  # a binding keeps only their addresses
 
     def runs_in(self, is_prompt: bool) -> bool:
         return self.spec.run_on_prompt if is_prompt else self.spec.run_on_token_gen
 
-    def run(
-        self, call: Call, tensors: dict[str, Array], kv: BoundKV, in_place: bool, device: str
-    ) -> dict[str, Array]:
-        """What the runtime owns is bound on `device`; what passes between stages is on the CPU."""
-        binding = self._binding
-        # A binding keeps only addresses, so the values must live until the run is over.
-        arrays = {name: self.session.conform(name, tensors[name]) for name in self.inputs}
-        values = {
-            name: ort.OrtValue.ortvalue_from_numpy(array, device if name in call.feeds else "cpu")
-            for name, array in arrays.items()
-        }
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
+    def run(self, call: Call, tensors: dict[str, Tensor], kv: BoundKV, in_place: bool) -> dict[str, Tensor]:
+        """Outputs stay where they were computed. They cross the host only to a stage that is elsewhere."""
+        binding, device = self._binding, self.session.device
+        for name in self.inputs:
+            self._bind_input(name, tensors[name])
         for name in self.outputs:  # bound first, so that they also come out first
-            binding.bind_output(name, device if name == self._logits else "cpu")
+            binding.bind_output(name, *(device or ()))
         if not in_place:
             self._run_on_copied_past(call, kv)
         else:
@@ -65,20 +59,33 @@ class Stage:
                     kv.bind(binding, index, past, present, call.slots)
                 self._bound_slots = call.slots
             self.session.runtime.run_with_iobinding(binding, self.session.run_options)
+        if device:
+            binding.synchronize_outputs()  # the next stage has a stream of its own
         results = binding.get_outputs_as_ortvaluevector()
-        return {stored: results[index].numpy() for index, stored in enumerate(self.outputs.values())}
+        return {
+            stored: DeviceTensor(results[index], device) if device else results[index].numpy()
+            for index, stored in enumerate(self.outputs.values())
+        }
+
+    def _bind_input(self, name: str, tensor: Tensor) -> None:
+        session = self.session
+        wanted = session.device, session.inputs[name].type
+        if isinstance(tensor, DeviceTensor) and (tensor.device, tensor.type) == wanted:
+            self._binding.bind_input(name, *tensor.address)
+        else:
+            # The runtime copies it to where its reader wants it, which for lengths may be the host.
+            value = ort.OrtValue.ortvalue_from_numpy(session.conform(name, to_host(tensor)))
+            self._inputs_in_use[name] = value
+            self._binding.bind_ortvalue_input(name, value)
 
     def _run_on_copied_past(self, call: Call, kv: BoundKV) -> None:
         (row,), binding = call.rows, self._binding
         pasts = {
-            index: np.ascontiguousarray(kv.host.tensors[index][row.slot, None, :, : row.start])
-            for index in self.kv
+            index: np.ascontiguousarray(kv.arrays[index][row.slot, None, :, : row.start]) for index in self.kv
         }
         for index, (past, present) in self.kv.items():
             binding.bind_cpu_input(past, pasts[index])
             binding.bind_output(present)
         self.session.runtime.run_with_iobinding(binding, self.session.run_options)
         for index, present in zip(self.kv, binding.get_outputs()[len(self.outputs) :], strict=True):
-            kv.host.tensors[index][row.slot, :, row.start : row.end] = present.numpy()[
-                0, :, row.start : row.end
-            ]
+            kv.arrays[index][row.slot, :, row.start : row.end] = present.numpy()[0, :, row.start : row.end]

@@ -4,7 +4,8 @@ import numpy as np
 
 from sightserve.engines.errors import EngineError
 from sightserve.engines.onnx.config import Vision, refusal
-from sightserve.engines.onnx.sessions import Array, Session
+from sightserve.engines.onnx.sessions import Session
+from sightserve.engines.onnx.tensors import Array
 from sightserve.engines.tiles import Floats, Tile
 
 PUBLISHED_CROPS = 17  # what Microsoft's own runtime always feeds
@@ -12,7 +13,7 @@ PUBLISHED_CROPS = 17  # what Microsoft's own runtime always feeds
 
 class VisionStage:
     def __init__(self, session: Session, spec: Vision) -> None:
-        self._session, self._spec = session, spec
+        self.session, self._spec = session, spec
         pixels, sizes = spec.inputs.pixel_values, spec.inputs.image_sizes
         if strays := set(session.inputs) - {sizes} ^ {pixels}:
             raise refusal("model.vision.inputs", f"it and {spec.filename} disagree on '{min(strays)}'")
@@ -21,7 +22,7 @@ class VisionStage:
         self.by_tile = sizes not in session.inputs
 
     def encode(self, tile: Tile) -> Floats:
-        session, names = self._session, self._spec.inputs
+        session, names = self.session, self._spec.inputs
         pixels = tile.pixel_values()
         feeds: dict[str, Array] = {names.pixel_values: pixels}
         if not self.by_tile:

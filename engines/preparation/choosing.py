@@ -19,7 +19,8 @@ from sightserve.engines.preparation.verdicts import Verdict
 from sightserve.engines.whole_folders import make_whole
 
 VERDICT = "verdict.json"
-WEIGHT_BYTES = {"fp32": 4, "bf16": 2, "int8": 1, "int4": 0.5}
+NO_FP32_ON_CUDA = "ONNX Runtime has no attention in fp32 on CUDA"
+WEIGHT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "int8": 1, "int4": 0.5}
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,6 @@ def prepare(checkpoint: Path, options: EngineOptions, gpu: Gpu | None) -> tuple[
     """What the chosen path needs besides the checkpoint, and the options with that path filled in."""
     family_of(checkpoint)  # a model we cannot run fails here, at once
     store = Store(checkpoint, options.data_dir)
-    options = options.model_copy(update={"device": "cuda" if gpu else "cpu"})
     *on_trial, last = candidates(options, gpu)
     machine = "cuda" if gpu else processor.signature()
     for path in on_trial:
@@ -42,7 +42,10 @@ def prepare(checkpoint: Path, options: EngineOptions, gpu: Gpu | None) -> tuple[
             raise
         except StartupError as error:
             log.warning("%s could not be checked: %s Taking the next precision up.", path, error)
-    if not gpu:
+    if last.device == "cpu":
+        _allow_cpu(options)
+        if gpu:
+            log.warning("Running on the CPU: %s.", NO_FP32_ON_CUDA)
         _require_room(checkpoint, last)
     return _prepared(store, last), last.applied_to(options)
 
@@ -52,7 +55,11 @@ def export(checkpoint: Path, folder: Path, options: EngineOptions) -> None:
         raise StartupError(f"{checkpoint} is already an ONNX model.")
     family_of(checkpoint)
     gpu = Gpu(has_bf16=False) if options.device == "cuda" else None
+    if gpu and options.precision == "auto":  # the widest that CUDA runs, so there is nothing to check
+        options = options.model_copy(update={"precision": "fp16"})
     *on_trial, last = candidates(options.model_copy(update={"engine": "onnx"}), gpu)
+    if last.device == "cpu":
+        _allow_cpu(options)
 
     def fill(partial: Path) -> None:
         for path in on_trial:
@@ -72,6 +79,13 @@ def export(checkpoint: Path, folder: Path, options: EngineOptions) -> None:
         raise StartupError(f"Cannot write {folder}: {error.strerror}. Name another folder.") from error
 
 
+def _allow_cpu(options: EngineOptions) -> None:
+    if options.device == "cuda":
+        raise StartupError(
+            f"{NO_FP32_ON_CUDA}. Use --precision fp16, --device cpu, or for fp32 on a GPU --engine torch."
+        )
+
+
 def _require_room(checkpoint: Path, path: ComputePath) -> None:
     require_room(num_layer_weights(checkpoint) * WEIGHT_BYTES[path.precision], path.precision)
 
@@ -80,7 +94,8 @@ def _prepared(store: Store, path: ComputePath) -> Path | None:
     checkpoint = store.checkpoint
     if path.engine == "onnx":
         require_onnx_runtime()
-        return store.folder("exports", path.precision, lambda folder: _export(checkpoint, folder, path))
+        name = f"{path.precision}-{path.activations}".removesuffix("-fp32")
+        return store.folder("exports", name, lambda folder: _export(checkpoint, folder, path))
     if path.precision in ("int8", "int4"):
         job = "torch.calibration:write_profiles"
         return store.folder("calibrations", "inputs", lambda folder: run_in_child(job, checkpoint, folder))
@@ -90,7 +105,7 @@ def _prepared(store: Store, path: ComputePath) -> Path | None:
 def _export(checkpoint: Path, folder: Path, path: ComputePath) -> None:
     _require_room(checkpoint, path)
     log.info("Exporting in %s", path.precision)
-    run_in_child("onnx.export.folder:write_folder", checkpoint, folder, path.precision)
+    run_in_child("onnx.export.folder:write_folder", checkpoint, folder, path.precision, path.activations)
 
 
 def _verdict(store: Store, path: ComputePath, options: EngineOptions, machine: str) -> Verdict:

@@ -8,18 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sightserve.engines.onnx.manifest import ExportPrecision
-from sightserve.engines.torch.kernels import Kernels, Linear, Role
+from sightserve.engines.onnx.manifest import Activations, ExportPrecision
+from sightserve.engines.torch.kernels import Kernels, Linear, Norm, Role
 from sightserve.engines.torch.smoothing import InputProfile
 
 BLOCK_SIZE = 32  # 64 is no faster for one stream, and strays half as far again from fp32
+# The decoder's residual stream reaches 26,000 in SmolLM2, and fp16 ends at 65,504. Only RMS norms read the
+# stream, and they undo any scale, so in fp16 it is carried this much smaller at no cost.
+FP16_STREAM_SCALE = 1 / 16
 
 
 def node(
     name: str,
     inputs: Sequence[Tensor | None],
     shape: Sequence[Any],
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype,
     **attributes: Any,
 ) -> Tensor:
     version = 1 if "::" in name else None
@@ -37,9 +40,9 @@ class FloatLinear(Linear):
 
     def activate(self, y: Tensor) -> Tensor:
         if self.activation == "gelu_pytorch_tanh":
-            return node("com.microsoft::FastGelu", [y], y.shape)
+            return node("com.microsoft::FastGelu", [y], y.shape, y.dtype)
         if self.activation == "quick_gelu":
-            return node("com.microsoft::QuickGelu", [y], y.shape, alpha=1.702)
+            return node("com.microsoft::QuickGelu", [y], y.shape, y.dtype, alpha=1.702)
         return super().activate(y)
 
 
@@ -67,7 +70,7 @@ class SmoothedLinear(FloatLinear):
 
 
 class BlockLinear(SmoothedLinear):
-    """A scale for each block of weights. The runtime rounds each token's activations in blocks too."""
+    """A scale for each block of weights. In fp32 the runtime rounds activations in blocks too."""
 
     bits = 8
 
@@ -84,11 +87,12 @@ class BlockLinear(SmoothedLinear):
             "com.microsoft::MatMulNBits",
             [x, self.weight, self.scales],
             shape,
+            x.dtype,
             K=len(self.damping),
             N=len(self.scales),
             bits=self.bits,
             block_size=BLOCK_SIZE,
-            accuracy_level=4,  # activations in int8
+            accuracy_level=4 if x.dtype == torch.float32 else 0,  # 4: activations in int8
         )
 
 
@@ -118,20 +122,52 @@ class RowLinear(SmoothedLinear):
         )
         levels = node("QuantizeLinear", [x / step, self.one, self.zero], x.shape, torch.uint8)
         inputs = [levels, self.weight, self.one, self.scales, self.zero]
-        return node("com.microsoft::MatMulIntegerToFloat", inputs, shape) * step
+        return node("com.microsoft::MatMulIntegerToFloat", inputs, shape, x.dtype) * step
+
+
+class Convert(nn.Module):
+    """At a stage's edge. Pixels, embeddings and logits are fp32 outside it, whatever it computes in."""
+
+    def __init__(self, dtype: torch.dtype, scale: float = 1) -> None:
+        super().__init__()
+        self.dtype, self.scale = dtype, scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x if self.scale == 1 else x * self.scale
+        return x if x.dtype == self.dtype else x.to(self.dtype)
 
 
 class OnnxKernels(Kernels):
-    def __init__(self, precision: ExportPrecision, profiles: Sequence[InputProfile]) -> None:
-        """`profiles` has an entry for each linear layer in the order of building, or none for fp32."""
-        super().__init__(torch.float32, torch.device("cpu"))
+    def __init__(
+        self, precision: ExportPrecision, activations: Activations, profiles: Sequence[InputProfile]
+    ) -> None:
+        """`profiles` has an entry for each linear layer in the order of building, or none for floats."""
+        self._is_fp16 = activations == "fp16"
+        super().__init__(torch.float16 if self._is_fp16 else torch.float32, torch.device("cpu"))
+        self.stream_scale = FP16_STREAM_SCALE if self._is_fp16 else 1
         self._precision = precision
         self._profiles = iter(profiles)
 
+    def linear(
+        self,
+        role: Role,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: str | None = None,
+        norm: Norm | None = None,
+    ) -> nn.Module:
+        weight, bias, scale = weight.float(), None if bias is None else bias.float(), self.stream_scale
+        if self._is_fp16 and role in (Role.DECODER, Role.HEAD):
+            if norm:  # it reads the stream
+                norm.eps *= scale**2
+            else:  # it adds to it
+                weight, bias = weight * scale, None if bias is None else bias * scale
+        return super().linear(role, weight, bias, activation, norm).to(self.dtype)
+
     def bare_linear(self, role: Role, weight: Tensor, bias: Tensor | None, activation: str | None) -> Linear:
-        weight, bias = weight.float(), None if bias is None else bias.float()
         inputs = next(self._profiles, None)
-        if inputs is None or role == Role.TOWER_EDGE:
+        # CUDA has no kernel for a `RowLinear`.
+        if inputs is None or role == Role.TOWER_EDGE or (role == Role.TOWER and self._is_fp16):
             return FloatLinear(weight.T.contiguous(), bias, activation)
         if role == Role.TOWER:
             return RowLinear(weight, bias, activation, inputs)
@@ -140,4 +176,4 @@ class OnnxKernels(Kernels):
 
     def attend_to_all(self, qkv: Tensor, num_heads: int) -> Tensor:
         q, k, v = qkv.chunk(3, dim=-1)
-        return node("com.microsoft::MultiHeadAttention", [q, k, v], q.shape, num_heads=num_heads)
+        return node("com.microsoft::MultiHeadAttention", [q, k, v], q.shape, q.dtype, num_heads=num_heads)

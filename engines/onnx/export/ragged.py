@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sightserve.engines.onnx.export.kernels import Convert, OnnxKernels
 from sightserve.engines.torch.decoder import Transformer
 from sightserve.engines.torch.decoder_spec import DecoderSpec
 
 
 class RaggedTransformer(nn.Module):
-    def __init__(self, transformer: Transformer, spec: DecoderSpec) -> None:
+    def __init__(self, transformer: Transformer, spec: DecoderSpec, kernels: OnnxKernels) -> None:
         super().__init__()
         self.transformer = transformer
-        self.cos, self.sin = map(nn.Buffer, spec.rope_tables(spec.context_length + 1))  # 1 for a dummy
+        self.enter = Convert(kernels.dtype, kernels.stream_scale)
+        tables = spec.rope_tables(spec.context_length + 1)  # 1 for a dummy
+        self.cos, self.sin = (nn.Buffer(kernels.place(table)) for table in tables)
         self.width = spec.num_heads * spec.head_size
         self.attributes: dict[str, Any] = {
             "num_heads": spec.num_heads,
@@ -51,5 +54,5 @@ class RaggedTransformer(nn.Module):
             presents.extend(updated)
             return nn.functional.embedding(unpad_index, mixed.reshape(-1, self.width))  # [tokens, width]
 
-        hidden = self.transformer(inputs_embeds.reshape(-1, inputs_embeds.shape[-1]), attend)
+        hidden = self.transformer(self.enter(inputs_embeds.reshape(-1, inputs_embeds.shape[-1])), attend)
         return [hidden.reshape(inputs_embeds.shape), *presents]
