@@ -227,6 +227,12 @@ def test_only_the_wanted_logits_leave_the_device(fp16, gpu, monkeypatch):
     assert fetched == [(1, 2, VOCABULARY)]
 
 
+def test_a_slots_last_token_beside_a_long_chunk(fp16):
+    served, last = open_runner(fp16, "cpu"), Row(0, CONTEXT - 1, [6], 1)
+    served.run([Row(0, 0, [5] * last.start, 0)])
+    np.testing.assert_array_equal(served.run([last, Row(1, 0, [7] * 20, 1)])[0], served.run([last])[0])
+
+
 def test_a_single_foreign_graph_on_a_device(foreign_folders, gpu, monkeypatch):
     monkeypatch.setattr(cuda, "free_bytes", lambda _: 1 << 26)
     found = []
