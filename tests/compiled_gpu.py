@@ -69,7 +69,8 @@ def main(capability, precision):
 
     triton.JITFunction.run, networks.Weights = compile_only, Shapes
     torch.Tensor.cpu, torch.allclose = (lambda tensor: tensor), (lambda *_, **__: True)  # for the proof
-    device = Recording("meta", num_processors=132, free_bytes=1 << 30)
+    device = Recording("meta", num_processors=132, free_bytes=4 << 30)
+    device.has_tensor_cores = int(capability) >= 80
     runner = CudaRunner(Phi3(Path(), CONFIG), EngineOptions(precision=precision), device)
     at_start = dict(built)
     del torch.Tensor.cpu

@@ -27,7 +27,6 @@ from sightserve.engines.options import EngineOptions
 from sightserve.engines.runner import Row
 from sightserve.engines.torch.cuda import programs
 from sightserve.engines.torch.cuda import runner as cuda_runner
-from sightserve.engines.torch.cuda.arrays import DeviceArrays
 from sightserve.engines.torch.cuda.device import Device
 from sightserve.engines.torch.cuda.proof import prove_attention
 from sightserve.engines.torch.cuda.runner import CudaRunner
@@ -174,12 +173,12 @@ def test_a_picture_over_http_by_default_and_in_fp32(serve, tmp_path):
 
 def test_kernels_that_are_wrong_are_found_at_start_up(family, device, monkeypatch):
     spec, kernels = DecoderSpec.of(family.decoder_config()), Kernels(torch.float16, device.place)
-    prove_attention(spec, kernels, DeviceArrays(device), device.num_processors)
+    prove_attention(spec, kernels, device)
     monkeypatch.setattr(
         programs, "merge_splits", defaultdict(lambda: lambda *tensors, **_: tensors[2].zero_())
     )
     with pytest.raises(StartupError, match="wrong results on this GPU"):
-        prove_attention(spec, kernels, DeviceArrays(device), device.num_processors)
+        prove_attention(spec, kernels, device)
 
 
 def test_a_lost_device_ends_the_loop_instead_of_failing_every_request(family, device, monkeypatch):

@@ -5,6 +5,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sightserve.engines.torch.cuda import programs
+from sightserve.engines.torch.cuda.device import Device
 from sightserve.engines.torch.cuda.orders import Orders
 from sightserve.engines.torch.cuda.pages import PAGE_TOKENS, PageCopy
 from sightserve.engines.torch.decoder_spec import DecoderSpec
@@ -19,9 +20,11 @@ MOST_SPLITS = 16
 
 class PagedKV:
     def __init__(
-        self, spec: DecoderSpec, context_length: int, num_pages: int, kernels: Kernels, num_processors: int
+        self, spec: DecoderSpec, context_length: int, num_pages: int, kernels: Kernels, device: Device
     ) -> None:
-        self._spec, self._num_processors = spec, num_processors
+        self._spec, self._num_processors = spec, device.num_processors
+        # Without tensor cores, which take no fp32, many queries would not fit in registers.
+        self._takes_many = device.has_tensor_cores and kernels.dtype != torch.float32
         self._rope = [table.to(kernels.device) for table in spec.rope_tables(context_length)]
         sizes = (2 * spec.num_layers, num_pages, spec.num_kv_heads, PAGE_TOKENS, spec.head_size)
         self._pool = torch.zeros(sizes, dtype=kernels.dtype, device=kernels.device)
@@ -80,5 +83,4 @@ class PagedKV:
 
     def _num_queries(self, is_short: bool) -> int:
         group = next_power_of_2(self._spec.num_heads // self._spec.num_kv_heads)
-        is_wide = self._pool.dtype == torch.float32  # many of those would not fit in registers
-        return int(max(FEW_QUERIES if is_short or is_wide else MANY_QUERIES, group))
+        return int(max(MANY_QUERIES if self._takes_many and not is_short else FEW_QUERIES, group))

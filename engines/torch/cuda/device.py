@@ -28,7 +28,9 @@ class Device:
                 f"such as Debian's gcc and python3-dev: {error}"
             ) from error
         self.place = torch.device("cuda")
-        self.num_processors = torch.cuda.get_device_properties().multi_processor_count
+        properties = torch.cuda.get_device_properties()
+        self.num_processors = properties.multi_processor_count
+        self.has_tensor_cores = properties.major >= 8  # that Triton would use
         self._graph_memory = torch.cuda.graph_pool_handle()
         # cuDNN's attention builds a plan for each new number of tiles, which a request would wait for.
         torch.backends.cuda.enable_cudnn_sdp(False)

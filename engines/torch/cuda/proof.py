@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from sightserve.engines.arrays import Arrays
 from sightserve.engines.errors import StartupError
 from sightserve.engines.runner import FlatBatch, Limits, Row
 from sightserve.engines.torch.attention import StepAttention
+from sightserve.engines.torch.cuda.arrays import DeviceArrays
 from sightserve.engines.torch.cuda.attention import PagedKV
+from sightserve.engines.torch.cuda.device import Device
 from sightserve.engines.torch.cuda.orders import Orders, StepSize, write_orders
 from sightserve.engines.torch.cuda.pages import Pages
 from sightserve.engines.torch.decoder_spec import DecoderSpec
@@ -19,9 +20,9 @@ TOLERANCE = 0.1  # for outputs near 1. Rounding to bf16 makes a fifth of it, and
 
 
 @torch.inference_mode()
-def prove_attention(spec: DecoderSpec, kernels: Kernels, arrays: Arrays, num_processors: int) -> None:
+def prove_attention(spec: DecoderSpec, kernels: Kernels, device: Device) -> None:
     spec, pages = replace(spec, num_layers=1), Pages(Limits(1, LENGTH, LENGTH, LENGTH))
-    paged = PagedKV(spec, LENGTH, pages.count, kernels, num_processors)
+    paged = PagedKV(spec, LENGTH, pages.count, kernels, device)
     plain = list(torch.zeros(2, 1, spec.num_kv_heads, LENGTH, spec.head_size))
     width, chance = (
         (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size,
@@ -31,7 +32,8 @@ def prove_attention(spec: DecoderSpec, kernels: Kernels, arrays: Arrays, num_pro
         pages.make_writable(row.slot, row.start, row.end)
         batch, block_tokens = FlatBatch.of([row], None), paged.block_tokens(is_short)
         size = StepSize.of([row], block_tokens)
-        orders = Orders.within(arrays.put(write_orders([row], batch, pages, size, block_tokens)), size)
+        numbers = write_orders([row], batch, pages, size, block_tokens)
+        orders = Orders.within(DeviceArrays(device).put(numbers), size)
         qkv = torch.randn(size.tokens, width, generator=chance).to(kernels.dtype)
         found = paged.attention(orders, is_short)(0, kernels.place(qkv))
         expected = StepAttention(spec, plain, spec.rope_tables(LENGTH), [row], batch)(0, qkv.float())

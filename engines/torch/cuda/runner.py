@@ -33,14 +33,14 @@ class CudaRunner:
         self._device, self._arrays = device, DeviceArrays(device)
         self._kernels = kernels = CudaKernels(DTYPES[options.precision], device.place)
         spec = DecoderSpec.of(family.decoder_config())
-        prove_attention(spec, kernels, self._arrays, device.num_processors)
+        prove_attention(spec, kernels, device)
         self._networks = networks = Networks(family, spec, kernels)
         self._rehearse(options.step_tokens or DEVICE_STEP_TOKENS)
         memory = DeviceMemory(device.free_bytes(), is_paged=True)
         limits = plan_limits(options, kernels.kv_shape(spec), spec.context_length, spec.hidden_size, memory)
         self.traits = networks.traits(options.precision, limits, self._arrays)
         self._pages = Pages(limits)
-        self._kv = PagedKV(spec, limits.context_length, self._pages.count, kernels, device.num_processors)
+        self._kv = PagedKV(spec, limits.context_length, self._pages.count, kernels, device)
 
         # The largest first, so that the others fit in the memory that it has used.
         sizes = [StepSize(n, n, n) for n in reversed(RECORDED_TOKENS) if n <= limits.step_tokens]
