@@ -28,7 +28,7 @@ case "$*" in
   *+cpu*) exit 1 ;;
   *) [ -e torch ] || echo "Version: 2.13.0" >torch
      [[ $* != *gpu[],]* ]] || echo "Version: 1" >onnxruntime-gpu
-     [[ $* != *cpu] && $* != *dev] ]] || echo "Version: 1" >onnxruntime ;;
+     [[ $* != *cpu[],]* && $* != *,dev[],]* ]] || echo "Version: 1" >onnxruntime ;;
 esac
 """
 
