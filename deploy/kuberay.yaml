@@ -67,6 +67,7 @@ spec:
                 - name: SIGHTSERVE_API_KEY
                   valueFrom:
                     secretKeyRef: {name: sightserve, key: api-key}
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # Ray would still post that reporting is off. This is no URL, so nothing is sent.
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: nowhere}

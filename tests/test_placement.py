@@ -1,14 +1,16 @@
-"""Where requests go among replicas, and how the replicas' figures add up. No Ray is started."""
+"""Where requests go among replicas, how text comes back, and how figures add up. No Ray is started."""
 
+import asyncio
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from sightserve.engines.contract import Load, Request
+from sightserve.engines.contract import Delta, Finished, Load, Request
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.replicas.affinity import keys_of
 from sightserve.engines.replicas.messages import Standing
+from sightserve.engines.replicas.pile import Pile
 from sightserve.engines.replicas.placement import Placement
 from sightserve.engines.replicas.roster import Roster
 
@@ -72,6 +74,26 @@ def test_a_batch_does_not_drive_a_live_request_from_its_cache(send):
     assert send(live) == "a"
     assert [send(chat(bytes([number]))) for number in range(2)] == ["b", "b"]
     assert send(replace(live, is_background=True)) == "b"
+
+
+def test_text_that_waits_is_joined_by_choice_and_goes_with_the_next_ending():
+    def delta(choice, text, tokens):
+        return Delta(choice, text, list(text), tokens, 0)
+
+    async def parcels():
+        pile = Pile()
+        pile.add(delta(0, "a", 1), 3600)
+        first = await pile.take()
+        for event in (delta(0, "b", 2), delta(1, "x", 1), delta(0, "c", 3)):
+            pile.add(event, 3600)
+        taking = asyncio.create_task(pile.take())
+        for _ in range(5):
+            await asyncio.sleep(0)
+        pile.add(ending, 3600)
+        return first, await taking
+
+    ending = Finished(0, "stop", 3, 0, [], 0)
+    assert asyncio.run(parcels()) == ([delta(0, "a", 1)], [delta(0, "bc", 3), delta(1, "x", 1), ending])
 
 
 def standing(replica, taken_at, load=(0, 0), fingerprint="onnx-int8", **totals):

@@ -214,6 +214,16 @@ def test_a_stream_fails_with_its_replica_and_the_service_returns_after_all_have_
     post(pair.http, about_a_new_picture())
 
 
+@pytest.mark.exhaustive
+def test_a_silent_replica_is_avoided_until_it_answers(pair):
+    replica = engines_of(pair.process)[0].parent()
+    replica.suspend()
+    wait_until(lambda: pair.metrics()["replicas_up"] == 1)
+    assert len({post(pair.http, about_a_new_picture()).headers[HEADER] for _ in range(4)}) == 1
+    replica.resume()
+    wait_until(lambda: pair.metrics()["replicas_up"] == 2)
+
+
 def test_a_missing_extra_is_named(tmp_path, data_dir):
     (tmp_path / "ray.py").write_text("raise ModuleNotFoundError")
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def joined(address: str, is_ours: bool) -> Iterator[None]:
+    if "://" in address:
+        raise StartupError("Ray's client cannot stream. Run on one of the nodes, with --ray-address auto.")
     try:
         if address != "auto":  # Ray itself would go on trying for minutes
             host, _, port = address.rpartition(":")
@@ -78,7 +80,9 @@ async def deployed(
         (handle,) = serve.run_many([target], wait_for_applications_running=False)
         while (status := serve.status().applications[name]).status != ApplicationStatus.RUNNING:
             if status.status == ApplicationStatus.DEPLOY_FAILED:
-                raise _reason(status.deployments["engine"].message)
+                raise _reason(
+                    "\n".join([status.message, *(part.message for part in status.deployments.values())])
+                )
             await asyncio.sleep(LOOK_SECONDS)
         yield handle
     finally:

@@ -1,5 +1,6 @@
 """The replicas, as Serve is told of them."""
 
+import zlib
 from typing import Any
 
 from ray import serve
@@ -23,7 +24,8 @@ COMMON: dict[str, Any] = {
 def engines(options: EngineOptions, environment: dict[str, str], **scaling: Any) -> serve.Application:
     """Each asks Ray for its `threads`, and for a GPU if its device is `cuda`."""
     deployment = serve.deployment(
-        name="engine",
+        # Other options make another deployment. An update in place would mix two models behind one front.
+        name=f"engine-{zlib.crc32(options.model_dump_json().encode()):08x}",
         ray_actor_options={"num_cpus": options.threads or 1, "num_gpus": int(options.device == "cuda")},
         request_router_config={"request_router_class": NamedReplicaRouter},
         health_check_period_s=2,

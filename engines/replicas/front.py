@@ -5,7 +5,7 @@ import contextvars
 import pickle
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from sightserve.engines.replicas.placement import Placement
 from sightserve.engines.replicas.roster import Roster
 
 LOOK_SECONDS = 0.5
-LOOK_PATIENCE_SECONDS = 5  # a replica that hangs holds up a look, until Serve's health check replaces it
+LOOK_PATIENCE_SECONDS = 5
 RETRY_SECONDS = 5
 
 _LOST = (RayError, RayServeException)
@@ -93,14 +93,19 @@ class Front:
             self._abort(opened, Failed(self._down()))
 
     async def look(self) -> None:
-        with suppress(TimeoutError):
-            try:
-                replies = await self._handle.broadcast("standing").results_async(
-                    timeout_s=LOOK_PATIENCE_SECONDS, return_exceptions=True
-                )
-            except _LOST:
-                replies = []
-            self._roster.hear_from_all([reply for reply in replies if isinstance(reply, Standing)])
+        try:
+            broadcast = self._handle.broadcast("standing")
+            replies = await broadcast.results_async(timeout_s=LOOK_PATIENCE_SECONDS, return_exceptions=True)
+        except TimeoutError:  # which does not say who is silent
+            replies = await asyncio.gather(*map(self._look_at, self._roster.serving), return_exceptions=True)
+        except _LOST:
+            replies = []
+        self._roster.hear_from_all([reply for reply in replies if isinstance(reply, Standing)])
+
+    async def _look_at(self, replica: str) -> object:
+        reply: Any = self._handle.standing.remote(replica)
+        async with asyncio.timeout(LOOK_PATIENCE_SECONDS):
+            return await reply
 
     async def _keep_looking(self) -> None:
         while True:

@@ -36,7 +36,9 @@ ENVIRONMENT = {
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_DEDUP_LOGS": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "TQDM_MININTERVAL": "10",  # each state of a progress bar becomes a line
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # a replica never blocks its loop
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # or one that hangs gets the time to retire
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill replicas for what other programs use
     "RAY_enable_worker_prestart": "0",  # of an idle Python for each core
     "RAY_prestart_worker_first_driver": "0",

@@ -11,16 +11,19 @@ from dataclasses import replace
 
 from ray import serve
 
-from sightserve.engines.contract import Accepted, Delta, Event, Failed, ModelInfo, Request
-from sightserve.engines.errors import EngineDown, StartupError
+from sightserve.engines.contract import Accepted, Failed, ModelInfo, Request
+from sightserve.engines.errors import StartupError, for_users
 from sightserve.engines.logs import configure_logging
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.replicas.loopback import keep_replica_on_loopback
 from sightserve.engines.replicas.messages import Parcel, Standing
+from sightserve.engines.replicas.pile import Pile
 from sightserve.engines.supervisor import start_engine
 
 # Ray spends far more on a message than on what it holds, so the streams of a busy replica share this many.
 PARCELS_PER_SECOND = 100
+LONGEST_GAP_SECONDS = 0.25  # for a stream that someone may be watching
+BACKGROUND_GAP_SECONDS = 5
 
 
 class Replica:
@@ -31,7 +34,7 @@ class Replica:
         os.environ |= environment
         configure_logging(stream=sys.__stderr__)
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._num_open = 0
+        self._num_live = 0
         self._at_end = AsyncExitStack()
         try:
             self._engine = await self._at_end.enter_async_context(start_engine(options))
@@ -44,45 +47,31 @@ class Replica:
     async def describe(self, wanted: str | None) -> ModelInfo:
         return self._engine.info
 
-    async def standing(self) -> Standing:
+    async def standing(self, wanted: str | None = None) -> Standing:
         engine = self._engine
         vitals = engine.load, engine.kv_usage, engine.totals.copy()
         return Standing(self._name, time.monotonic(), engine.info.fingerprint, *vitals)
 
     async def generate(self, wanted: str, request: Request) -> AsyncIterator[bytes]:
         """Gives each `Parcel` as a pickle, which Ray passes on without looking into it."""
-        pile: list[Event] = []
-        is_due = asyncio.Event()
-        gathering = asyncio.create_task(self._gather(request, pile, is_due))
-        self._num_open += 1
+        pile = Pile()
+        gathering = asyncio.create_task(self._gather(request, pile))
+        self._num_live += not request.is_background
         try:
-            while True:
-                await is_due.wait()
-                is_due.clear()
-                events, pile[:] = pile[:], []
-                if gathering.done():
-                    yield pickle.dumps(Parcel(events, await self.standing()))
-                    return
-                if events:
-                    yield pickle.dumps(Parcel(events, None))
+            is_last = False
+            while not is_last:
+                events, is_last = await pile.take(), gathering.done()
+                yield pickle.dumps(Parcel(events, await self.standing() if is_last else None))
         finally:
-            self._num_open -= 1
+            self._num_live -= not request.is_background
             gathering.cancel()
             self._engine.cancel(request.id)
 
-    async def _gather(self, request: Request, pile: list[Event], is_due: asyncio.Event) -> None:
-        """Only text ever waits, and never the first."""
-        loop, text_due_at = asyncio.get_running_loop(), 0.0
+    async def _gather(self, request: Request, pile: Pile) -> None:
         try:
             async for event in self._engine.generate(request):
-                pile.append(replace(event, replica=self._name) if isinstance(event, Accepted) else event)
-                if not isinstance(event, Delta):
-                    is_due.set()
-                elif len(pile) == 1:  # or else they are due already
-                    now = loop.time()
-                    loop.call_later(text_due_at - now, is_due.set)
-                    text_due_at = max(now, text_due_at) + self._num_open / PARCELS_PER_SECOND
-        except EngineDown as error:
-            pile.append(Failed(error))
-        finally:
-            is_due.set()
+                named = replace(event, replica=self._name) if isinstance(event, Accepted) else event
+                gap = min(self._num_live / PARCELS_PER_SECOND, LONGEST_GAP_SECONDS)
+                pile.add(named, BACKGROUND_GAP_SECONDS if request.is_background else gap)
+        except Exception as error:
+            pile.add(Failed(for_users(error)), 0)
