@@ -1,6 +1,7 @@
 """Models for the tests."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,9 @@ from sightserve.engines.families import family_of
 from sightserve.engines.model_files import locate
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# A run started in the background ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
