@@ -19,13 +19,14 @@ from local import Server  # which puts the tests on the path
 from seeded_phi import save_seeded_phi
 from workloads import WORKLOADS, seeds_for
 
+ROOT = Path(__file__).resolve().parents[1]
 # For an H100 in bf16.
 TARGETS = {
     "decode": ("tokens_per_s", 250),
     "streams_of_64": ("tokens_per_s", 8000),
     "first_token": ("first_token_s", 0.06),
 }
-OTHERS = ("sample", "extract", "requery", "crowd", "long_prompt")
+OTHERS = ("sample", "extract", "requery", "crowd")
 COUNT = 7
 
 
@@ -38,8 +39,13 @@ def main():
     if arguments.device == "cuda" and not torch.cuda.is_available():
         sys.exit("This needs a GPU, and torch finds no CUDA device.")
 
+    if not (arguments.no_tests or (ROOT.parent / "shared/phi3v").is_dir()):
+        print(
+            "Phi's reference outputs are not beside this checkout, so their tests will be skipped.",
+            flush=True,
+        )
     tests = [sys.executable, "-m", "pytest", "-m", "gpu"]
-    status = 0 if arguments.no_tests else subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode
+    status = 0 if arguments.no_tests else subprocess.run(tests, cwd=ROOT).returncode
     with tempfile.TemporaryDirectory() as scratch:
         if not (model := arguments.model):
             (model := Path(scratch) / "phi").mkdir()

@@ -78,10 +78,10 @@ def plan_limits(
         step_tokens = 512 if hidden_size <= 1024 else 128
         return Limits(num_slots, context, kv_tokens, options.step_tokens or step_tokens)
     if not device.is_paged:
-        if not (wanted or options.kv_cache_mb):
+        if not wanted:
             context = min(context, max(kv_tokens // num_slots, DEFAULT_MIN_TOKENS))
         num_slots = min(num_slots, kv_tokens // context)
-    elif not options.max_sequences:
+    else:
         num_slots = min(num_slots, max(kv_tokens // LEAST_SLOT_TOKENS, 1))
     kv_tokens = min(kv_tokens, num_slots * context)
     return Limits(num_slots, context, kv_tokens, options.step_tokens or DEVICE_STEP_TOKENS, DEVICE_STEP_TILES)

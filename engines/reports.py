@@ -12,6 +12,12 @@ Addressed = tuple[str, Event]  # with its request's id
 class Ready(NamedTuple):
     info: ModelInfo
     folder: Path
+    uses_gpu: bool
+
+    @property
+    def kind(self) -> str:
+        """What a restart must not change."""
+        return self.info.fingerprint + " on a GPU" * self.uses_gpu
 
 
 class Vitals(NamedTuple):

@@ -36,6 +36,7 @@ class Traits:
     batches_neighbours: bool = False  # rows share a call only with those in slots nearby
     cheap_tokens: int = 0  # a step of this many takes little longer than a step of one, so drafts may fill it
     arrays: Arrays = HOST  # what its logits are
+    uses_gpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -132,9 +132,9 @@ class Supervisor:
     async def _start_as_before(self) -> EngineProcess:
         async with asyncio.timeout(self._load_timeout):
             process = await EngineProcess.start(self._options)
-        if (found := process.ready.info.fingerprint) != self.info.fingerprint:
+        if (found := process.ready.kind) != (before := self._process.ready.kind):
             await process.end()
-            raise StartupError(f"The engine came back as {found}, not as {self.info.fingerprint}.")
+            raise StartupError(f"The engine came back as {found}, not as {before}.")
         return process
 
     def _fail_all(self) -> None:

@@ -57,7 +57,7 @@ class Worker:
         except StartupError as error:
             pipes.send(self._outbound, error)
             return
-        pipes.send(self._outbound, Ready(self._intake.info, family.folder))
+        pipes.send(self._outbound, Ready(self._intake.info, family.folder, runner.traits.uses_gpu))
 
         loop = StepLoop(runner, options.encoder_cache_mb * MIB)
         text_due, release_due, reported = 0.0, 0.0, Load()

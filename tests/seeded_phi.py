@@ -30,7 +30,9 @@ def save_seeded_phi(folder, has_vision=True, **changes):
         int(config.hidden_size // config.num_attention_heads * changes.get("partial_rotary_factor", 1)) // 2
     )
     factors = {"short_factor": torch.linspace(1, 3, half).tolist(), "long_factor": list(range(1, half + 1))}
-    config = transformers.Phi3Config(**settings, rope_parameters={"rope_type": "longrope", "factor": 32.0, **factors})
+    config = transformers.Phi3Config(
+        **settings, rope_parameters={"rope_type": "longrope", "factor": 32.0, **factors}
+    )
     with torch.device("meta"):
         shapes = _shapes_of(transformers.Phi3ForCausalLM(config))
         shapes |= _vision_shapes(config.hidden_size) if has_vision else {}

@@ -8,7 +8,7 @@ from sightserve.engines.torch.cuda.device import Device
 class SimulatedDevice(Device):
     has_tensor_cores = True
 
-    def __init__(self, place="cpu", num_processors=2, free_bytes=8 << 20):
+    def __init__(self, place="cpu", num_processors=1, free_bytes=8 << 20):
         self.place, self.num_processors, self._free_bytes = torch.device(place), num_processors, free_bytes
         self.num_replays, self._last_result = 0, None
 

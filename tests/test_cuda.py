@@ -24,6 +24,8 @@ from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
 from sightserve.engines.kv_memory import DeviceMemory, KVShape, plan_limits
 from sightserve.engines.options import EngineOptions
+from sightserve.engines.preparation.conversations import first_row
+from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.runner import Row
 from sightserve.engines.torch.cuda import programs
 from sightserve.engines.torch.cuda import runner as cuda_runner
@@ -64,8 +66,6 @@ def family(checkpoints):
 def device(request, tmp_path_factory, monkeypatch):
     if request.param == "cuda":
         return Device(tmp_path_factory.getbasetemp() / "kernels")
-    if torch.cuda.is_available():
-        pytest.skip("Triton's interpreter is used only without a GPU")
     monkeypatch.setattr(cuda_runner, "RECORDED_TOKENS", (1, 4, 8))  # the interpreter is slow on each token
     monkeypatch.setattr(CudaRunner, "_rehearse", lambda *_: None)
     monkeypatch.setattr(cuda_runner, "prove_attention", lambda *_: None)
@@ -152,6 +152,30 @@ def test_tiles_are_encoded_together_as_they_are_alone_on_the_cpu(phi_checkpoints
         np.testing.assert_allclose(embeddings, alone.encode([tile])[0], rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("device", "precision", "tolerance"),
+    [
+        pytest.param("simulated", "fp32", 0.002, marks=pytest.mark.exhaustive),
+        pytest.param("simulated", "fp16", 0.05, marks=pytest.mark.exhaustive),
+        pytest.param("cuda", "bf16", 0.4, marks=pytest.mark.gpu),
+    ],
+    indirect=["device"],
+)
+def test_phis_reference_outputs_for_a_picture(shared, phi_checkpoints, device, precision, tolerance):
+    """On the reference's own tokens, since in 16 bits a close call may go the other way."""
+    root, family = shared / "phi3v", family_of(phi_checkpoints["3.5"])
+    case = next(c for c in json.loads((root / "golden.json").read_text())["cases"] if c["name"] == "portrait")
+    before, after = case["prompt"].split("<|image_1|>")
+    picture = Media(Modality.IMAGE, (root / case["images"][0]["file"]).read_bytes())
+    prompt = family.tokenise(Prompt.join([Text(before), picture, Text(after)]), family.vocabulary(32064))
+    runner = CudaRunner(family, EngineOptions(precision=precision, kv_cache_mb=8), device)
+    row = first_row(0, prompt, runner.encode)
+    for token_id, best in zip(case["greedy_ids"], case["top_logprobs"], strict=True):
+        found = runner.run([row])[0][0].log_softmax(0)[[entry["id"] for entry in best]].tolist()
+        assert found == pytest.approx([entry["logprob"] for entry in best], abs=tolerance)
+        row = Row(0, row.end, [token_id], 1)
+
+
 @pytest.mark.gpu
 def test_a_picture_over_http_by_default_and_in_fp32(serve, tmp_path):
     save_seeded_phi(
@@ -229,6 +253,8 @@ def test_kernels_compile_for_phi_before_the_first_request_and_no_step_waits(
         (70, True, {"max_sequences": 2, "context_length": 4096}, (2, 4096, 8192)),
         (70, True, {"kv_cache_mb": 1536}, (16, 4096, 4096)),
         (70, False, {}, (26, 6144, 26 * 6144)),
+        (70, False, {"kv_cache_mb": 20000}, (8, 6144, 8 * 6144)),
+        (3, True, {"max_sequences": 128}, (27, 6963, 6963)),
     ],
 )
 def test_the_pool_is_sized_from_free_memory(free_gb, is_paged, options, expected):

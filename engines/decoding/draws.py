@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sightserve.engines.arrays import Array, Arrays
 from sightserve.engines.contract import Sampling
+from sightserve.engines.tiles import Floats, Indices
 
 HEAT_SIZE = 256
 UNUSABLE, CUT_OFF = -1, -2  # in place of a token
@@ -23,7 +24,7 @@ class Draw(NamedTuple):
     logits: Array  # [vocabulary]
     num_ids: int  # of those that stand for a token
     allowed: Mask | None
-    ratios: Mapping[int, float]  # by which these tokens' logits are made worse, whatever their sign
+    repeated: Indices  # the tokens that the repetition penalty falls on
     shifts: Mapping[int, float]  # added after that
     settings: Sampling
     chance: np.random.Generator | None  # None takes the best
@@ -49,12 +50,16 @@ def _scores(draws: list[Draw], arrays: Arrays) -> Array:
     """[draws, whole heats], after penalties, biases and masks."""
     length = draws[0].num_ids
     scores = arrays.stack([draw.logits for draw in draws], length, length + -length % HEAT_SIZE)
-    if any(draw.ratios for draw in draws):
-        places, ratios = _sparse([draw.ratios for draw in draws], length, arrays)
+    if any(len(draw.repeated) for draw in draws):
+        ids = [draw.repeated for draw in draws]
+        penalties = np.array([draw.settings.repetition_penalty for draw in draws], np.float32)
+        places, ratios = _sparse(ids, penalties.repeat([*map(len, ids)]), length, arrays)
         own = scores[places]
         scores[places] = arrays.library.where(own > 0, own / ratios, own * ratios)
     if any(draw.shifts for draw in draws):
-        places, shifts = _sparse([draw.shifts for draw in draws], length, arrays)
+        ids = [np.fromiter(draw.shifts, np.int64) for draw in draws]
+        values = np.concatenate([np.fromiter(draw.shifts.values(), np.float32) for draw in draws])
+        places, shifts = _sparse(ids, values, length, arrays)
         scores[places] += shifts
     if any(draw.allowed is not None for draw in draws):
         hidden = np.zeros(scores.shape, np.bool_)
@@ -65,11 +70,9 @@ def _scores(draws: list[Draw], arrays: Arrays) -> Array:
     return scores
 
 
-def _sparse(rows: list[Mapping[int, float]], length: int, arrays: Arrays) -> tuple[tuple[Array, ...], Array]:
-    """An index into the scores, and the value for each of its places."""
-    places = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
-    ids = np.array([token_id for row in rows for token_id in row], np.int64)
-    values = np.array([value for row in rows for value in row.values()], np.float32)
+def _sparse(rows: list[Indices], values: Floats, length: int, arrays: Arrays) -> tuple[Array, Array]:
+    """Each row's ids as one index into the scores, and the value for each of its places."""
+    places, ids = np.arange(len(rows)).repeat([*map(len, rows)]), np.concatenate(rows)
     real = ids < length
     return (arrays.put(places[real]), arrays.put(ids[real])), arrays.put(values[real])
 

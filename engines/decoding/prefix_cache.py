@@ -39,9 +39,18 @@ class Slot:
 
     def reusable_length(self, sequence: Sequence) -> int:
         limit = min(len(sequence.tokens), self.length)
-        shared = next((i for i in range(limit) if self.tokens[i] != sequence.tokens[i]), limit)
+        shared = _common_length(self.tokens, sequence.tokens, limit)
         is_repeat = shared == len(sequence.tokens) and self.outcome and self.outcome.wanted == sequence.wanted
         return shared if is_repeat else min(shared, sequence.first_wanted)
+
+
+def _common_length(ours: list[Token], theirs: list[Token], limit: int) -> int:
+    """By stretches first, since every slot is asked, and streams wait meanwhile."""
+    start = 0
+    for stride in (256, 16, 1):
+        while (end := start + stride) <= limit and ours[start:end] == theirs[start:end]:
+            start = end
+    return start
 
 
 class PrefixCache:

@@ -23,10 +23,12 @@ class Sampler:
         self._first_state, self._generator = self._bits.state, np.random.Generator(self._bits)
         self._counts = Counter[int]()  # of the answer's tokens
         penalised = prompt if settings.repetition_penalty != 1 else []
-        self._prompt_ids = {token for token in penalised if isinstance(token, int)}
+        self._seen_ids = np.array([*{token for token in penalised if isinstance(token, int)}], np.int64)
 
     def observe(self, token_id: int) -> None:
         self._counts[token_id] += 1
+        if self._settings.repetition_penalty != 1 and token_id not in self._seen_ids:
+            self._seen_ids = np.append(self._seen_ids, token_id)
 
     def draw(
         self,
@@ -43,9 +45,7 @@ class Sampler:
             self._bits.state = self._first_state
             self._bits.advance(position << 128)
             chance = self._generator
-        seen = self._prompt_ids.union(self._counts) if settings.repetition_penalty != 1 else ()
-        ratios = dict.fromkeys(seen, settings.repetition_penalty)
-        return Draw(logits, self._num_ids, allowed, ratios, self._shifts(avoid), settings, chance)
+        return Draw(logits, self._num_ids, allowed, self._seen_ids, self._shifts(avoid), settings, chance)
 
     def _shifts(self, avoid: Iterable[int]) -> dict[int, float]:
         settings, shifts = self._settings, {}

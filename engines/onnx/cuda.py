@@ -6,6 +6,7 @@ import re
 
 import onnxruntime as ort
 
+from sightserve.engines.arrays import Arrays
 from sightserve.engines.errors import StartupError
 
 CUDA = "CUDAExecutionProvider"
@@ -18,6 +19,7 @@ SESSION_ENTRIES = {
 }
 # Plain MatMul is not among them: CUDA has it in every type, so it is on the CPU only for work on shapes.
 _HEAVY = re.compile("Attention|MatMul.|.MatMul|Gemm|Conv")
+_COMPUTE_CAPABILITY_MAJOR = 75  # from cuda.h
 
 
 def has_cuda() -> bool:
@@ -40,15 +42,26 @@ def load_libraries() -> None:
 
 
 def free_bytes(index: int) -> int:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    _ask_driver("cuDeviceGet", ctypes.byref(device), index)
-    _ask_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)  # the one that sessions use
-    _ask_driver("cuCtxPushCurrent_v2", context)
-    _ask_driver("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-    _ask_driver("cuCtxPopCurrent_v2", ctypes.byref(context))
-    _ask_driver("cuDevicePrimaryCtxRelease_v2", device)
+    _ask_context(index, "cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
     return free.value
+
+
+def has_flash_attention(index: int) -> bool:
+    major = ctypes.c_int()
+    _ask_driver("cuDeviceGetAttribute", ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, _device(index))
+    return major.value >= 8
+
+
+class ArraysBesideGpus(Arrays):
+    """Logits are on the host, but whether more will come depends on these devices."""
+
+    def __init__(self, indices: set[int]) -> None:
+        self._indices = indices
+
+    def check(self) -> None:
+        for index in self._indices:
+            _ask_context(index, "cuCtxSynchronize")
 
 
 def refuse_fallback(session: ort.InferenceSession, filename: str) -> None:
@@ -60,6 +73,21 @@ def refuse_fallback(session: ort.InferenceSession, filename: str) -> None:
                 f"CUDA cannot run the {heavy[0]} of {filename} in its types. Use a model made for a GPU, "
                 "as `sightserve export --device cuda` makes them, or use --device cpu."
             )
+
+
+def _device(index: int) -> ctypes.c_int:
+    device = ctypes.c_int()
+    _ask_driver("cuDeviceGet", ctypes.byref(device), index)
+    return device
+
+
+def _ask_context(index: int, function: str, *arguments: object) -> None:
+    device, context = _device(index), ctypes.c_void_p()
+    _ask_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)  # the one that sessions use
+    _ask_driver("cuCtxPushCurrent_v2", context)
+    _ask_driver(function, *arguments)
+    _ask_driver("cuCtxPopCurrent_v2", ctypes.byref(context))
+    _ask_driver("cuDevicePrimaryCtxRelease_v2", device)
 
 
 def _ask_driver(function: str, *arguments: object) -> None:

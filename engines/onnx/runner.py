@@ -15,7 +15,7 @@ from sightserve.engines.onnx.calls import (
     SoloCaller,
 )
 from sightserve.engines.onnx.config import GenaiConfig, refusal
-from sightserve.engines.onnx.cuda import has_cuda
+from sightserve.engines.onnx.cuda import ArraysBesideGpus, has_cuda, has_flash_attention
 from sightserve.engines.onnx.kv import BoundKV, device_memory
 from sightserve.engines.onnx.manifest import Manifest
 from sightserve.engines.onnx.pipeline import Pipeline, stored_bytes, with_decoder_options
@@ -26,6 +26,8 @@ from sightserve.engines.runner import CHEAP_TOKENS, Row, Traits, split_logits
 from sightserve.engines.tiles import Floats, Tile
 
 PHI_SHORT_CONTEXT = 4096
+# The other kernel repeats each slot's whole capacity for every head of a group, at every step.
+SEQUENCES_WITHOUT_FLASH = 8
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +51,17 @@ class OnnxRunner:
             Session(folder, with_decoder_options(model.vision, decoder), "model.vision", device), model.vision
         )
 
+        sessions = [part.session for part in [self._vision, *pipeline.stages] if part]
+        gpus = {home.number for session in sessions if (home := session.device) and home.kind == "cuda"}
         if may_use_cuda:
-            _log_devices([part.session for part in [self._vision, *pipeline.stages] if part])
+            _log_devices(sessions)
 
         memory = device_memory(pipeline.kv_homes)
         if memory and not pipeline.in_place:
             raise refusal("search.past_present_share_buffer", "off the CPU it must be true")
+        is_grouped = decoder.num_attention_heads != decoder.num_key_value_heads
+        if memory and is_grouped and not options.max_sequences and not all(map(has_flash_attention, gpus)):
+            options = options.model_copy(update={"max_sequences": SEQUENCES_WITHOUT_FLASH})
         shape = KVShape(
             decoder.num_hidden_layers,
             decoder.num_key_value_heads,
@@ -81,6 +88,8 @@ class OnnxRunner:
             batches_neighbours=caller is RectangleCaller,
             # Other graphs take a row of several tokens alone. In fp16 drafts would change answers.
             cheap_tokens=CHEAP_TOKENS if is_ragged and kv_dtype.itemsize == 4 else 0,
+            arrays=ArraysBesideGpus(gpus),
+            uses_gpu=bool(gpus),
         )
 
     def encode(self, tiles: list[Tile]) -> list[Floats]:

@@ -34,4 +34,5 @@ class Networks:
             # In 16 bits a longer step rounds so differently that drafts would change answers.
             cheap_tokens=0 if precision in ("bf16", "fp16") else CHEAP_TOKENS,
             arrays=arrays,
+            uses_gpu=self.embedding.table.is_cuda,
         )

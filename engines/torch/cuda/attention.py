@@ -16,6 +16,7 @@ FEW_QUERIES, MANY_QUERIES = 16, 64
 KEY_BYTES_AT_ONCE = 16 << 10  # with as many of values, twice over, they fit any GPU's shared memory
 HEADS_AT_ONCE = 8
 MOST_SPLITS = 16
+PROGRAMS_PER_PROCESSOR = 12  # several times what runs at once, since one long row may stand among short ones
 
 
 class PagedKV:
@@ -45,9 +46,14 @@ class PagedKV:
     def attention(self, orders: Orders, is_short: bool) -> Attend:
         """A short step has too few queries to keep a GPU busy, so each row's keys are split up."""
         spec, num_blocks, sizes = self._spec, len(orders.blocks), self._sizes
-        wanted = cdiv(2 * self._num_processors, num_blocks * spec.num_kv_heads) if is_short else 1
+        wanted = (
+            cdiv(PROGRAMS_PER_PROCESSOR * self._num_processors, num_blocks * spec.num_kv_heads)
+            if is_short
+            else 1
+        )
         splits = min(next_power_of_2(wanted), MOST_SPLITS)
-        keys_at_once = KEY_BYTES_AT_ONCE // (sizes["HEAD_ROOM"] * self._pool.itemsize)
+        key_bytes = KEY_BYTES_AT_ONCE if self._takes_many else KEY_BYTES_AT_ONCE // 2
+        keys_at_once = key_bytes // (sizes["HEAD_ROOM"] * self._pool.itemsize)
         blocking = {"QUERIES": self._num_queries(is_short), "KEYS": min(max(keys_at_once, 16), 64)}
 
         def attend(layer: int, qkv: Tensor) -> Tensor:

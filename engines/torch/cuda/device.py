@@ -1,7 +1,6 @@
 """The few calls that need a real GPU."""
 
 import os
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,10 @@ class Device:
         os.environ.setdefault("TRITON_CACHE_DIR", str(kernels_dir))  # rather than in a read-only home
         try:
             triton.runtime.driver.active.get_current_target()  # builds Triton's own launcher
-        except (RuntimeError, subprocess.CalledProcessError) as error:
+        except Exception as error:
             raise StartupError(
-                "Triton could not start. It needs a C compiler and Python's headers, "
-                f"such as Debian's gcc and python3-dev: {error}"
+                "Triton could not start. It needs the driver's library, a data folder that it can write, "
+                f"and a C compiler with Python's headers (on Debian, gcc and python3-dev): {error}"
             ) from error
         self.place = torch.device("cuda")
         properties = torch.cuda.get_device_properties()

@@ -1,4 +1,4 @@
-"""Runs a checkpoint on a GPU, without ever waiting for a step's result."""
+"""Runs a checkpoint on a GPU. `run` only queues a step, and does not wait for it."""
 
 from functools import partial
 
