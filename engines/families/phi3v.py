@@ -120,18 +120,12 @@ def _reading_order(num_tiles: int) -> Indices:
 
 
 def _shrink(pixels: NDArray[np.uint8] | Floats, axis: int) -> Floats:
-    """Resample one axis to a tile as torch's bicubic does: unlike Pillow's, it does not antialias.
-
-    Axis 0 comes first.
-    """
+    """Resample one axis to a tile as torch's bicubic does: unlike Pillow's, it does not antialias."""
     size, a = pixels.shape[axis], -0.75
     centres = (np.arange(TILE_SIZE) + 0.5) * size / TILE_SIZE - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)[:, None]  # [4, TILE_SIZE]
     x = np.abs(taps - centres)
     weights = np.where(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, a * (((x - 5) * x + 8) * x - 4))
-    # Flat rows, since NumPy is slow along an axis of three colours.
-    weights = weights[:, :, None] if axis == 0 else weights.repeat(3, axis=1)
-    mixed = np.zeros((TILE_SIZE, 3 * (pixels.shape[1] if axis == 0 else TILE_SIZE)), np.float32)
-    for places, shares in zip(taps.clip(0, size - 1), weights.astype(np.float32), strict=True):
-        mixed += pixels.take(places, axis).reshape(mixed.shape) * shares
-    return mixed.reshape(TILE_SIZE, -1, 3)
+    samples = np.moveaxis(pixels, axis, 0)[taps.clip(0, size - 1)]  # [4, TILE_SIZE, other axis, 3]
+    mixed: Floats = (samples * weights.astype(np.float32)[:, :, None, None]).sum(axis=0)
+    return np.moveaxis(mixed, 0, axis)
