@@ -1,8 +1,11 @@
 """The torch engine's CUDA path. Without a GPU, its kernels are interpreted, and compiled but not run."""
 
+import asyncio
+import ctypes
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -16,17 +19,20 @@ import transformers
 from PIL import Image
 from scripted import Bench, prompt_of
 from seeded_phi import save_seeded_phi
-from serving import image, logprobs, noise, text
+from serving import TINY, image, logprobs, noise, text
 from simulated_gpu import SimulatedDevice
 
 from sightserve.engines.contract import Constraint, Sampling, Stopping
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
 from sightserve.engines.kv_memory import DeviceMemory, KVShape, plan_limits
+from sightserve.engines.onnx.cuda import ArraysBesideGpus
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.conversations import first_row
+from sightserve.engines.process import EngineProcess
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.runner import Row
+from sightserve.engines.supervisor import start_engine
 from sightserve.engines.torch.cuda import programs
 from sightserve.engines.torch.cuda import runner as cuda_runner
 from sightserve.engines.torch.cuda.device import Device
@@ -216,6 +222,36 @@ def test_a_lost_device_ends_the_loop_instead_of_failing_every_request(family, de
     monkeypatch.setattr(device, "wait", lost)
     with pytest.raises(torch.AcceleratorError):
         bench.answer(prompt_of(1))
+
+
+def test_the_onnx_engine_asks_its_gpus_after_a_failure(monkeypatch):
+    class Driver:
+        def __getattr__(self, function):
+            return lambda *_: 700 * (function == "cuCtxSynchronize")  # an illegal address
+
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: Driver())
+    ArraysBesideGpus(set()).check()
+    with pytest.raises(StartupError, match="cuCtxSynchronize failed"):
+        ArraysBesideGpus({0}).check()
+
+
+def test_an_engine_that_has_lost_its_gpu_does_not_come_back_on_the_cpu(monkeypatch, tmp_path, caplog):
+    start, with_gpu = EngineProcess.start, iter([True, False])
+
+    async def starting(options):
+        process = await start(options)
+        process.ready = process.ready._replace(uses_gpu=next(with_gpu))
+        return process
+
+    async def lose_it():
+        async with start_engine(EngineOptions(model=str(TINY), data_dir=tmp_path)) as engine:
+            os.kill(engine._process.pid, signal.SIGKILL)
+            while "came back" not in caplog.text and not engine.totals["engine_restarts"]:
+                await asyncio.sleep(0.02)
+            return engine.load
+
+    monkeypatch.setattr(EngineProcess, "start", starting)
+    assert asyncio.run(lose_it()) is None and "on a GPU" in caplog.text
 
 
 @pytest.mark.parametrize(
