@@ -1,6 +1,9 @@
 # Sightserve on KubeRay, with engines and pods that scale with load. See docs/replicas.md.
 #
-#   docker build --target cpu --build-arg EXTRAS=ray --tag sightserve:cpu .
+# With the KubeRay operator installed, and your own registry in place of registry.example, here and below:
+#
+#   docker build --target cpu --build-arg EXTRAS=ray --tag registry.example/sightserve:cpu-ray .
+#   docker push registry.example/sightserve:cpu-ray
 #   kubectl create secret generic sightserve --from-literal=api-key=KEY
 #   kubectl apply --filename deploy/kuberay.yaml
 #   kubectl port-forward service/sightserve-serve-svc 8000
@@ -22,6 +25,7 @@ spec:
         import_path: sightserve.server.ray_app:build
         args:
           model: smolvlm
+          storage_mb: 2048  # transfers are held in the head's memory
           device: cpu  # GPU: cuda
           threads: 4  # of each engine, so a worker pod holds one
           replicas: 8  # at most
@@ -58,7 +62,7 @@ spec:
                     matchLabels: {sightserve/ray: head}
           containers:
             - name: ray-head
-              image: sightserve:cpu
+              image: registry.example/sightserve:cpu-ray
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -96,7 +100,7 @@ spec:
             securityContext: *security
             containers:
               - name: ray-worker
-                image: sightserve:cpu  # GPU: sightserve:cuda
+                image: registry.example/sightserve:cpu-ray  # GPU: one built from the cuda target
                 env:
                   - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
                 resources:

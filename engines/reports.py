@@ -1,5 +1,6 @@
 """What the engine's process tells the server."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +17,10 @@ class Ready(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """What a restart must not change."""
-        return self.info.fingerprint + " on a GPU" * self.uses_gpu
+        """What a restart must not change, and what replicas must have in common."""
+        commits = re.findall("[0-9a-f]{40}", str(self.folder))  # downloads are kept by commit
+        revision = f" at commit {commits[-1]}" if commits else ""
+        return self.info.fingerprint + " on a GPU" * self.uses_gpu + revision
 
 
 class Vitals(NamedTuple):

@@ -40,7 +40,7 @@ async def start_engine(options: EngineOptions) -> AsyncIterator["Supervisor"]:
 
 class Supervisor:
     def __init__(self, options: EngineOptions, process: EngineProcess, load_seconds: float) -> None:
-        self.info = process.ready.info
+        self.info, self.kind = process.ready.info, process.ready.kind
         self.load: Load | None = Load()
         self.kv_usage = 0.0
         self.totals = Counter[Tally]()
@@ -132,9 +132,9 @@ class Supervisor:
     async def _start_as_before(self) -> EngineProcess:
         async with asyncio.timeout(self._load_timeout):
             process = await EngineProcess.start(self._options)
-        if (found := process.ready.kind) != (before := self._process.ready.kind):
+        if (found := process.ready.kind) != self.kind:
             await process.end()
-            raise StartupError(f"The engine came back as {found}, not as {before}.")
+            raise StartupError(f"The engine came back as {found}, not as {self.kind}.")
         return process
 
     def _fail_all(self) -> None:

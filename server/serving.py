@@ -14,6 +14,7 @@ import uvicorn
 
 from sightserve.engines.contract import Engine
 from sightserve.engines.errors import StartupError
+from sightserve.engines.model_files import locate
 from sightserve.engines.replicas.starting import start_replicas
 from sightserve.engines.supervisor import start_engine
 from sightserve.server.access import is_loopback
@@ -39,11 +40,14 @@ def serve(settings: Settings) -> None:
             raise StartupError(
                 f"Listening on {settings.host} needs --api-key, or --no-auth to let in whoever can reach it."
             )
-        asyncio.run(_serve(settings, listener))
+        starting = _start_engine(settings, listener.getsockname()[1])
+        asyncio.run(_serve(settings, listener, starting))
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
-    async with _start_engine(settings, listener.getsockname()[1]) as engine:
+async def _serve(
+    settings: Settings, listener: socket.socket, starting: AbstractAsyncContextManager["_Stoppable"]
+) -> None:
+    async with starting as engine:
         server = _Server(engine, settings)
         with _claiming_port(settings):
             listener.listen()
@@ -63,6 +67,8 @@ class _Stoppable(Engine, Protocol):
 def _start_engine(settings: Settings, port: int) -> AbstractAsyncContextManager[_Stoppable]:
     options = settings.engine_options()
     if settings.replicas:
+        if not settings.ray_address:  # by its folder, so that a later replica cannot bring a newer revision
+            options = options.model_copy(update={"model": str(locate(options.model, options.data_dir))})
         # The same at each start, so that it replaces what a killed server has left on a cluster.
         name = f"sightserve-{socket.gethostname()}-{settings.host}-{port}"
         return start_replicas(options, settings.replicas, settings.ray_address, name)

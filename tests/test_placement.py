@@ -3,6 +3,8 @@
 import asyncio
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +15,7 @@ from sightserve.engines.replicas.messages import Standing
 from sightserve.engines.replicas.pile import Pile
 from sightserve.engines.replicas.placement import Placement
 from sightserve.engines.replicas.roster import Roster
+from sightserve.engines.reports import Ready
 
 
 def chat(*parts, **fields):
@@ -23,7 +26,7 @@ def chat(*parts, **fields):
 
 @pytest.fixture
 def send():
-    placement = Placement(slots=16)
+    placement = Placement(slots=32)
 
     def send(request, stays=False, among="ab"):
         replica = placement.choose(request, keys := keys_of(request), among)
@@ -59,7 +62,7 @@ def test_a_new_key_goes_to_the_fewest_answers(send):
     assert "".join(send(chat(bytes([number])), stays=True) for number in range(5)) == "bbbab"
 
 
-def test_a_key_moves_once_its_replica_leads_by_a_quarter_of_its_slots(send):
+def test_a_key_moves_once_its_replica_leads_by_an_eighth_of_its_slots(send):
     assert "".join(send(chat(b"1"), stays=True) for _ in range(13)) == "aaaabbbbbbbba"
 
 
@@ -98,6 +101,17 @@ def test_text_that_waits_is_joined_by_choice_and_goes_with_the_next_ending():
 
 def standing(replica, taken_at, load=(0, 0), fingerprint="onnx-int8", **totals):
     return Standing(replica, taken_at, fingerprint, load and Load(*load), 0.5, Counter(totals))
+
+
+def test_replicas_of_another_revision_are_told_apart():
+    info = SimpleNamespace(fingerprint="onnx-int8")
+    old, elsewhere, new = (
+        Ready(info, Path(root, "snapshots", digit * 40, "cpu"), uses_gpu=False).kind
+        for root, digit in [("/a", "1"), ("/b", "1"), ("/a", "2")]
+    )
+    roster = Roster(old)
+    roster.hear_from_all([standing("same", 1, fingerprint=elsewhere), standing("newer", 1, fingerprint=new)])
+    assert list(roster.serving) == ["same"]
 
 
 def test_figures_add_up_and_counters_outlive_their_replica():

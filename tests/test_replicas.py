@@ -255,6 +255,17 @@ def test_a_start_that_fails_or_is_stopped_leaves_nothing(tmp_path, ending):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gcs_server", "raylet"])
+def test_the_server_ends_with_its_ray_and_leaves_nothing(serve, name):
+    with serve(TINY, "--replicas", 1) as server:
+        processes = family_of(server.process)
+        folder = Path(processes[1].environ()["HOME"])
+        next(each for each in processes if each.name() == name).kill()
+        assert server.process.wait(30) == 1 and "Ray has stopped" in server.log
+        assert not living(processes) and not folder.exists()
+
+
+@pytest.mark.exhaustive
 def test_sigterm_to_the_whole_group_lets_a_stream_finish(serve):
     with serve(TINY, "--replicas", 1, "--max-sequences", 4) as server:
         stream = server.ask(about_a_new_picture(), LONG | {"n": 16}, stream=True)

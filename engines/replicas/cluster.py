@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import math
+import os
 import re
 import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, chdir, contextmanager
+from contextlib import asynccontextmanager, chdir, contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -42,7 +44,9 @@ def joined(address: str, is_ours: bool) -> Iterator[None]:
     logging.getLogger("ray.serve").disabled = True  # we say in our own words when a replica has gone
     try:
         serve.start(proxy_location="Disabled")  # does nothing where Serve runs already
-        yield
+        # Ray prints pages of advice there when a process dies.
+        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+            yield
     finally:
         ray.shutdown()
 

@@ -39,8 +39,8 @@ class _Open:
 @asynccontextmanager
 async def open_front(handle: DeploymentHandle[Any], most_replicas: int) -> AsyncIterator["Front"]:
     """Enters once a replica serves."""
-    info: ModelInfo = await handle.describe.remote(None)
-    front = Front(handle, info, most_replicas)
+    info, kind = await handle.describe.remote(None)
+    front = Front(handle, info, kind, most_replicas)
     try:
         await front.look()
         yield front
@@ -49,10 +49,10 @@ async def open_front(handle: DeploymentHandle[Any], most_replicas: int) -> Async
 
 
 class Front:
-    def __init__(self, handle: DeploymentHandle[Any], info: ModelInfo, most_replicas: int) -> None:
+    def __init__(self, handle: DeploymentHandle[Any], info: ModelInfo, kind: str, most_replicas: int) -> None:
         self.info = replace(info, max_sequences=most_replicas * info.max_sequences)
         self._handle, self._generate = handle, handle.options(method_name="generate", stream=True)
-        self._roster, self._placement = Roster(info.fingerprint), Placement(info.max_sequences)
+        self._roster, self._placement = Roster(kind), Placement(info.max_sequences)
         self._open: dict[str, _Open] = {}
         self._looking = asyncio.create_task(self._keep_looking())
 

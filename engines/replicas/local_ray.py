@@ -4,8 +4,10 @@ The child has its own session, so that a signal to the server's group leaves the
 """
 
 import ctypes
+import logging
 import os
 import secrets
+import select
 import shutil
 import site
 import subprocess
@@ -23,6 +25,9 @@ from sightserve.engines.errors import StartupError
 
 _SET_CHILD_SUBREAPER = 36  # from prctl.h
 OBJECT_STORE_BYTES = 2 << 30  # for the media of open requests; only pages in use cost memory
+VITAL_PROCESSES = ("gcs_server", "raylet")  # which nothing would start again
+
+log = logging.getLogger(__name__)
 
 # Ray reads these when it is imported.
 ENVIRONMENT = {
@@ -62,14 +67,25 @@ def local_ray(num_cpus: int) -> Iterator[Callable[[], str]]:
             env=pipes.child_environment() | private,
             start_new_session=True,
         ) as child:
+            is_leaving = threading.Event()
+
+            def end_with_ray() -> None:
+                child.wait()
+                if not is_leaving.is_set():  # any call into Ray, its shutdown too, would now hang
+                    log.error("Ray has stopped, and the server cannot go on without it.")
+                    os._exit(1)
 
             def address() -> str:
                 assert child.stdout
                 if isinstance(reply := pipes.receive(child.stdout), str):
+                    threading.Thread(target=end_with_ray, daemon=True).start()
                     return reply
                 raise reply or StartupError("Ray did not start.")
 
-            yield address
+            try:
+                yield address
+            finally:
+                is_leaving.set()
 
 
 def _start(folder: str, num_cpus: int) -> str:
@@ -88,8 +104,12 @@ def _start(folder: str, num_cpus: int) -> str:
     return address
 
 
-def _end_with_parent(folder: str) -> None:
-    os.read(0, 1)
+def _end_with_parent_or_ray(folder: str, vital: list[psutil.Process]) -> None:
+    """`vital` is filled once Ray has started."""
+    with suppress(psutil.NoSuchProcess):
+        while all(process.status() != psutil.STATUS_ZOMBIE for process in vital):
+            if select.select([0], [], [], 1)[0]:
+                break
     while children := psutil.Process().children(recursive=True):
         for child in children:
             with suppress(psutil.NoSuchProcess):
@@ -103,9 +123,12 @@ def _hold(folder: str, num_cpus: int) -> None:
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)  # so that orphans too count as children
     outbound = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    (ending := threading.Thread(target=_end_with_parent, args=[folder])).start()
+    vital: list[psutil.Process] = []
+    (ending := threading.Thread(target=_end_with_parent_or_ray, args=[folder, vital])).start()
     try:
-        pipes.send(outbound, _start(folder, num_cpus))
+        address = _start(folder, num_cpus)
+        vital += [child for child in psutil.Process().children() if child.name() in VITAL_PROCESSES]
+        pipes.send(outbound, address)
     except Exception as error:
         pipes.send(outbound, StartupError(f"Ray did not start: {' '.join(str(error).split())}"))
     ending.join()

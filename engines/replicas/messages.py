@@ -11,7 +11,7 @@ class Standing(NamedTuple):
 
     replica: str
     taken_at: float  # by the replica's own clock, to tell which of two is newer
-    fingerprint: str
+    kind: str  # as in `Ready`
     load: Load | None
     kv_usage: float
     totals: Counter[Tally]

@@ -9,7 +9,7 @@ from sightserve.engines.contract import Request
 from sightserve.engines.recent import Recent
 
 REMEMBERED_KEYS = 100_000
-GREATEST_LEAD = 0.25  # of a replica's slots
+GREATEST_LEAD = 1 / 8  # of a replica's slots
 
 
 @dataclass

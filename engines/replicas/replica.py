@@ -44,13 +44,13 @@ class Replica:
     async def __del__(self) -> None:
         await self._at_end.aclose()
 
-    async def describe(self, wanted: str | None) -> ModelInfo:
-        return self._engine.info
+    async def describe(self, wanted: str | None) -> tuple[ModelInfo, str]:
+        return self._engine.info, self._engine.kind
 
     async def standing(self, wanted: str | None = None) -> Standing:
         engine = self._engine
         vitals = engine.load, engine.kv_usage, engine.totals.copy()
-        return Standing(self._name, time.monotonic(), engine.info.fingerprint, *vitals)
+        return Standing(self._name, time.monotonic(), engine.kind, *vitals)
 
     async def generate(self, wanted: str, request: Request) -> AsyncIterator[bytes]:
         """Gives each `Parcel` as a pickle, which Ray passes on without looking into it."""

@@ -10,10 +10,10 @@ log = logging.getLogger(__name__)
 
 
 class Roster:
-    def __init__(self, fingerprint: str) -> None:
+    def __init__(self, kind: str) -> None:
         self.totals = Counter[Tally]()  # with those of replicas that have gone
         self.serving: dict[str, Standing] = {}
-        self._fingerprint = fingerprint
+        self._kind = kind
         self._last: dict[str, Standing] = {}
 
     @property
@@ -30,11 +30,11 @@ class Roster:
         for name in self.serving.keys() - {standing.replica for standing in standings}:
             self.strike(name)
         for standing in standings:
-            name, fingerprint = standing.replica, standing.fingerprint
-            if fingerprint != self._fingerprint and name not in self._last:
-                log.error("Replica %s is not used: it runs %s, not %s.", name, fingerprint, self._fingerprint)
+            name, kind = standing.replica, standing.kind
+            if kind != self._kind and name not in self._last:
+                log.error("Replica %s is not used: it runs %s, not %s.", name, kind, self._kind)
             is_news = self.hear(standing)
-            if is_news and standing.load and fingerprint == self._fingerprint and name not in self.serving:
+            if is_news and standing.load and kind == self._kind and name not in self.serving:
                 self.serving[name] = standing
                 log.info("Replica %s is ready, which makes %d", name, len(self.serving))
 
