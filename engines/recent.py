@@ -24,8 +24,10 @@ class Recent(Generic[Value]):
 
     def put(self, key: Hashable, value: Value, num_bytes: int) -> None:
         with self._lock:
-            if key in self._entries or num_bytes > self._capacity:
+            if num_bytes > self._capacity:
                 return
+            if key in self._entries:
+                self._room += self._entries.pop(key)[1]
             self._entries[key] = value, num_bytes
             self._room -= num_bytes
             while self._room < 0:

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from sightserve.engines.contract import Request
 from sightserve.engines.recent import Recent
@@ -12,17 +11,12 @@ REMEMBERED_KEYS = 100_000
 GREATEST_LEAD = 1 / 8  # of a replica's slots
 
 
-@dataclass
-class _Home:
-    replica: str
-
-
 class Placement:
     """`keys` are what `affinity.keys_of` gives."""
 
     def __init__(self, slots: int) -> None:
         self._greatest_lead = max(GREATEST_LEAD * slots, 1)
-        self._homes = Recent[_Home](REMEMBERED_KEYS)
+        self._homes = Recent[str](REMEMBERED_KEYS)
         self._answers, self._live_answers = Counter[str](), Counter[str]()
         self._last_turn = Counter[str]()
         self._turns = itertools.count(1)
@@ -33,17 +27,14 @@ class Placement:
         # Equals take turns, so that a quiet server still uses every cache.
         least = min(replicas, key=lambda name: (load[name], self._answers[name], self._last_turn[name]))
         home = next(filter(None, map(self._homes.get, keys)), None)
-        if home and home.replica in replicas and load[home.replica] - load[least] < self._greatest_lead:
-            return home.replica
+        if home and home in replicas and load[home] - load[least] < self._greatest_lead:
+            return home
         self._last_turn[least] = next(self._turns)
         return least
 
     def enter(self, request: Request, keys: list[bytes], replica: str) -> None:
         self._count(request, replica, request.num_choices)
-        if home := self._homes.get(keys[0]):
-            home.replica = replica
-        else:
-            self._homes.put(keys[0], _Home(replica), 1)
+        self._homes.put(keys[0], replica, 1)
 
     def leave(self, request: Request, replica: str) -> None:
         self._count(request, replica, -request.num_choices)
