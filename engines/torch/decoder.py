@@ -1,5 +1,6 @@
 """The language network of the Llama and Phi-3 families, in the three parts that export as stages."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sightserve.engines.families.base import Family
-from sightserve.engines.runner import FlatBatch
+from sightserve.engines.tiles import Floats
 from sightserve.engines.torch.decoder_spec import DecoderSpec
 from sightserve.engines.torch.kernels import GATED_SILU, Attend, Kernels, Norm, Role
 from sightserve.engines.torch.weights import Weights
@@ -54,10 +55,16 @@ class Embedding(nn.Module):
     def forward(self, input_ids: Tensor) -> Tensor:
         return F.embedding(input_ids, self.table).to(self.dtype)
 
-    def embed(self, batch: FlatBatch) -> Tensor:
-        x = self.forward(torch.from_numpy(batch.token_ids))
-        for offset, embeddings in batch.media:
-            x[offset : offset + len(embeddings)] = torch.from_numpy(embeddings)
+    def embed(
+        self,
+        token_ids: Tensor,
+        media: list[tuple[int, Floats]],
+        put: Callable[[Floats], Tensor] = torch.from_numpy,
+    ) -> Tensor:
+        """[tokens] -> [tokens, hidden]. `put` takes a picture's rows to the table's device."""
+        x = self.forward(token_ids)
+        for offset, embeddings in media:
+            x[offset : offset + len(embeddings)] = put(embeddings)
         return x
 
 

@@ -36,7 +36,7 @@ class Reference:
         attend = kernels.step_attention(
             spec, one_layers_kv * spec.num_layers, spec.rope_tables(length), rows, batch
         )
-        x = Embedding(family, weights, kernels).embed(batch)
+        x = Embedding(family, weights, kernels).embed(torch.from_numpy(batch.token_ids), batch.media)
         for index in trange(spec.num_layers, desc="Running in fp32", unit="layer", mininterval=1):
             x = DecoderLayer(family.decoder_prefix, index, spec, weights, kernels)(x, attend)
         return split_logits(Head(family, spec, weights, kernels)(x[batch.logit_rows]).numpy(), rows)

@@ -46,7 +46,8 @@ class TorchRunner:
         networks, rows = self._networks, sorted(rows, key=lambda row: row.slot)
         batch = FlatBatch.of(rows, self.traits.short_rope_limit)
         attend = self._kernels.step_attention(networks.spec, self._kv_tensors, self._rope, rows, batch)
-        x = networks.transformer(networks.embedding.embed(batch), attend)  # [tokens, hidden]
+        x = networks.embedding.embed(torch.from_numpy(batch.token_ids), batch.media)  # [tokens, hidden]
+        x = networks.transformer(x, attend)
         wanted = x if len(batch.logit_rows) == len(x) else x[batch.logit_rows]
         return split_logits(_floats(networks.head(wanted) if len(wanted) else wanted), rows)
 

@@ -51,10 +51,8 @@ def write_folder(
         "context_length": spec.context_length,
     }
     profiles = profile_inputs(family) if precision in ("int8", "int4") else []
-    kernels, in_fp32 = (
-        OnnxKernels(precision, activations, profiles),
-        Kernels(torch.float32, torch.device("cpu")),
-    )
+    kernels = OnnxKernels(precision, activations, profiles)
+    in_fp32 = Kernels(torch.float32, torch.device("cpu"))
 
     def write_between_conversions(
         name: str, network: nn.Module, inputs: dict[str, Example], output: str

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sightserve.engines.runner import FlatBatch, Row
-from sightserve.engines.torch.cuda.pages import PAGE_TOKENS, SCRATCH_PAGE, Pages
+from sightserve.engines.torch.cuda.pages import PAGE_TOKENS, Pages
 
 BLOCK_FIELDS = 4
 ALIGNMENT = 4  # integers; Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
@@ -61,7 +61,7 @@ def write_orders(
         for first in range(0, count, block_tokens):
             blocks += offset + first, min(count - first, block_tokens), row.start + first, len(listed)
         listed += pages.of_slot[row.slot]
-    all_pages = np.array([*listed, SCRATCH_PAGE], np.int32)
+    all_pages = np.array(listed, np.int32)
     page_numbers, places = np.divmod(batch.positions, PAGE_TOKENS)
     cells = all_pages[list_starts[batch.slots] + page_numbers] * PAGE_TOKENS + places
 

@@ -24,10 +24,8 @@ def prove_attention(spec: DecoderSpec, kernels: Kernels, device: Device) -> None
     spec, pages = replace(spec, num_layers=1), Pages(Limits(1, LENGTH, LENGTH, LENGTH))
     paged = PagedKV(spec, LENGTH, pages.count, kernels, device)
     plain = list(torch.zeros(2, 1, spec.num_kv_heads, LENGTH, spec.head_size))
-    width, chance = (
-        (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size,
-        torch.Generator().manual_seed(0),
-    )
+    width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
+    chance = torch.Generator().manual_seed(0)
     for row, is_short in (Row(0, 0, [0] * (LENGTH - 2), 1), False), (Row(0, LENGTH - 2, [0, 0], 1), True):
         pages.make_writable(row.slot, row.start, row.end)
         batch, block_tokens = FlatBatch.of([row], None), paged.block_tokens(is_short)

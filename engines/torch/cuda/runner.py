@@ -48,7 +48,7 @@ class CudaRunner:
         self._recorded_orders = torch.zeros(room, dtype=torch.int32, device=device.place)
         with torch.inference_mode():
             self._recordings: dict[StepSize, Work] = {
-                size: device.record(partial(self._step, Orders.within(self._recorded_orders, size), True))
+                size: device.record(partial(self._step, Orders.within(self._recorded_orders, size), [], True))
                 for size in sizes
             }
 
@@ -76,17 +76,15 @@ class CudaRunner:
             self._recorded_orders[: len(numbers)].copy_(self._device.staged(numbers), non_blocking=True)
             logits = self._recordings[size]()
         else:
-            logits = self._step(Orders.within(self._arrays.put(numbers), size), False, *batch.media)
+            logits = self._step(Orders.within(self._arrays.put(numbers), size), batch.media, False)
         return split_logits(logits[:num_logits].to(torch.float32, copy=True), rows)
 
     def keep(self, slot: int, source: int, length: int) -> None:
         self._pages.keep(slot, source, length)
 
-    def _step(self, orders: Orders, is_short: bool, *media: tuple[int, Floats]) -> Tensor:
+    def _step(self, orders: Orders, media: list[tuple[int, Floats]], is_short: bool) -> Tensor:
         """-> [logits, vocabulary]"""
-        x = self._networks.embedding(orders.token_ids)  # [tokens, hidden]
-        for offset, embeddings in media:
-            x[offset : offset + len(embeddings)] = self._arrays.put(embeddings)
+        x = self._networks.embedding.embed(orders.token_ids, media, self._arrays.put)  # [tokens, hidden]
         x = self._networks.transformer(x, self._kv.attention(orders, is_short))
         logits: Tensor = self._networks.head(x.index_select(0, orders.logit_rows))
         return logits
