@@ -15,9 +15,8 @@ from contextlib import contextmanager
 from statistics import median
 
 import numpy as np
-import psutil
 from client import Client
-from local import TINY, Server, file_bytes
+from local import TINY, Server, file_bytes, processes_of
 from PIL import Image
 
 STREAMS = 16
@@ -28,11 +27,6 @@ def noise(side, seed):
     return file_bytes(Image.fromarray(pixels))
 
 
-def family_of(server):
-    front = psutil.Process(server.process.pid)
-    return [front, *front.children(recursive=True)]
-
-
 @contextmanager
 def spending(server):
     """Afterwards holds the seconds that passed, and the processor's seconds in the front and the replicas."""
@@ -40,7 +34,7 @@ def spending(server):
     def cpu(processes):
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    everyone = family_of(server)
+    everyone = processes_of(server.process)
     groups = {"front": everyone[:1], "all": everyone}
     groups["relays"] = [process for process in everyone if "ServeReplica" in " ".join(process.cmdline())]
     spent, started = {name: cpu(group) for name, group in groups.items()}, time.perf_counter()
@@ -108,7 +102,9 @@ def measure(part, replicas, arguments):
         with spending(server) as spent:
             time.sleep(3)
         figures["idle_cores"] = spent["all"] / spent["seconds"]
-        figures["memory_mb"] = sum(process.memory_full_info().pss for process in family_of(server)) >> 20
+        figures["memory_mb"] = (
+            sum(process.memory_full_info().pss for process in processes_of(server.process)) >> 20
+        )
     rounded = {name: round(value, 2) for name, value in figures.items()}
     print(json.dumps({"part": part.__name__, "replicas": replicas} | rounded), flush=True)
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,17 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def processes_of(process):
+    """Itself first, then all below it."""
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class Asking:

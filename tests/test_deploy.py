@@ -6,7 +6,6 @@ import re
 import runpy
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ import httpx
 import pytest
 import yaml
 from packaging.requirements import Requirement
-from serving import TINY, wait_until
+from serving import TINY, free_port, wait_until
 
 from sightserve.server.serving import LAST_WORDS_SECONDS
 from sightserve.server.settings import ENVIRONMENT_PREFIX, Settings, gather_settings, presets
@@ -42,11 +41,6 @@ def documents(path):
 
 def exec_form(instruction):
     return json.loads(re.search(rf"^{instruction} .*?(\[.*)", DOCKERFILE, re.MULTILINE)[1])
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextmanager

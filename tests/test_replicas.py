@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ import yaml
 from batching import CHAT, ended, ids, line, once, submit
 from loopback_ray import cluster
 from PIL import Image
-from serving import COMMAND, TINY, Asking, image, sightserve, text, wait_until
+from serving import COMMAND, TINY, Asking, free_port, image, processes_of, sightserve, text, wait_until
 
 HEADER, KEY = "x-sightserve-replica", "unused"
 LONG = {"n": 128, "max_tokens": 90, "ignore_eos": True, "temperature": 1}
@@ -42,18 +41,13 @@ def post(http, messages, **fields):
     return reply
 
 
-def family_of(process):
-    root = psutil.Process(process.pid)
-    return [root, *root.children(recursive=True)]
-
-
 def living(processes):
     return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
 def engines_of(process):
     engines = []
-    for each in family_of(process):
+    for each in processes_of(process):
         with suppress(psutil.NoSuchProcess):
             engines += [each] if "sightserve.engines.worker" in each.cmdline() else []
     return engines
@@ -64,7 +58,7 @@ def has_read_bulk(engine, before):
 
 
 def assert_only_loopback(process):
-    ends = [end for each in family_of(process) for end in each.net_connections("inet")]
+    ends = [end for each in processes_of(process) for end in each.net_connections("inet")]
     hosts = {ipaddress.ip_address(at.ip.removeprefix("::ffff:")) for end in ends for at in end[3:5] if at}
     assert sum(end.status == psutil.CONN_LISTEN for end in ends) > 5
     assert all(host.is_loopback for host in hosts), hosts
@@ -75,7 +69,7 @@ def running(serve):
     with serve(TINY, "--replicas", 2, "--max-sequences", 4, "--api-key", KEY) as server:
         server.http.headers["authorization"] = f"Bearer {KEY}"
         yield server
-        processes = family_of(server.process)
+        processes = processes_of(server.process)
         folder = Path(processes[1].environ()["HOME"])
         assert folder.exists()
     assert (server.process.returncode, living(processes), folder.exists()) == (0, [], False)
@@ -108,7 +102,7 @@ def one_frozen(server):
 
 def test_ray_stays_on_loopback_and_has_no_reason_to_ask_the_cloud(pair):
     assert_only_loopback(pair.process)
-    (reporter,) = [each for each in family_of(pair.process) if "dashboard.py" in " ".join(each.cmdline())]
+    (reporter,) = [each for each in processes_of(pair.process) if "dashboard.py" in " ".join(each.cmdline())]
     environment = reporter.environ()
     assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
     assert (environment["RAY_USAGE_STATS_ENABLED"], environment["RAY_AUTH_MODE"]) == ("0", "token")
@@ -243,7 +237,7 @@ def test_a_start_that_fails_or_is_stopped_leaves_nothing(tmp_path, ending):
     command = [*COMMAND, "serve", model, "--replicas", "2", "--port", "0", "--data-dir", tmp_path / "data"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         wait_until(lambda: engines_of(process))
-        processes = family_of(process)
+        processes = processes_of(process)
         if ending:
             process.send_signal(ending)
         log = process.stderr.read()
@@ -258,7 +252,7 @@ def test_a_start_that_fails_or_is_stopped_leaves_nothing(tmp_path, ending):
 @pytest.mark.parametrize("name", ["gcs_server", "raylet"])
 def test_the_server_ends_with_its_ray_and_leaves_nothing(serve, name):
     with serve(TINY, "--replicas", 1) as server:
-        processes = family_of(server.process)
+        processes = processes_of(server.process)
         folder = Path(processes[1].environ()["HOME"])
         next(each for each in processes if each.name() == name).kill()
         assert server.process.wait(30) == 1 and "Ray has stopped" in server.log
@@ -294,8 +288,7 @@ def test_on_an_existing_cluster_only_our_application_is_removed(serve, monkeypat
 def kuberay_config(data_dir):
     """The file's own Serve config, for a tiny model on loopback and an autoscaler in a hurry."""
     config = yaml.safe_load(next(yaml.safe_load_all(KUBERAY.read_text()))["spec"]["serveConfigV2"])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        config["http_options"] = {"host": "127.0.0.1", "port": probe.getsockname()[1]}
+    config["http_options"] = {"host": "127.0.0.1", "port": free_port()}
     arguments = config["applications"][0]["args"]
     arguments |= {"model": str(TINY), "data_dir": str(data_dir), "threads": 1, "replicas": 2}
     arguments["autoscaling"] |= {"target_ongoing_requests": 1, "upscale_delay_s": 0}
