@@ -7,11 +7,14 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sightserve.engines.contract import ChatFormat, Start
 from sightserve.engines.errors import RequestError, StartupError
-from sightserve.engines.prompt import Media, Prompt, Text
+from sightserve.engines.prompt import Media, Modality, Prompt, Text
 
 Parts = list[str | Media]
 Turn = tuple[str, Parts]  # with its role
@@ -21,9 +24,10 @@ class ChatTemplate:
     def __init__(self, chat_format: ChatFormat) -> None:
         self._format = chat_format
         self._mark = secrets.token_hex(8)
-        self._stand_ins = re.compile(f"{self._mark}:([0-9]+):|{re.escape(self._format.image_marker)}")
+        markers = map(re.escape, chat_format.markers.values())
+        self._stand_ins = re.compile("|".join([f"{self._mark}:([0-9]+):", *markers]))
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         sandbox.globals |= {
             "raise_exception": _refuse,
@@ -50,15 +54,20 @@ class ChatTemplate:
             _refuse(str(error))
 
         found = list(self._stand_ins.finditer(rendered))
-        if len({match[1] for match in found if match[1]}) != len(texts) or sum(
-            not m[1] for m in found
-        ) != len(media):
+        markers = sorted(match[0] for match in found if not match[1])
+        has_all_media = markers == sorted(self._format.markers[blob.modality] for blob in media)
+        if len({match[1] for match in found if match[1]}) != len(texts) or not has_all_media:
             _refuse("it would leave a part of them out")
         pieces: list[Text | Media] = []
-        position, images = 0, iter(media)
+        position = 0
+        # A template may move one kind of media ahead of another.
+        queues = {
+            marker: iter([blob for blob in media if blob.modality == modality])
+            for modality, marker in self._format.markers.items()
+        }
         for match in found:
             pieces.append(Text(rendered[position : match.start()]))
-            pieces.append(Text(texts[int(match[1])], typed=True) if match[1] else next(images))
+            pieces.append(Text(texts[int(match[1])], typed=True) if match[1] else next(queues[match[0]]))
             position = match.end()
         ending = _trailing_space(messages[-1][1]) if starts_at == "message" else rendered[position:]
         return Prompt.join([*pieces, Text(ending)])
@@ -68,7 +77,8 @@ class ChatTemplate:
         for part in given or [""]:
             if not isinstance(part, str):
                 media.append(part)
-                parts.append({"type": "image"})
+                kind = part.modality.lower()
+                parts.append({"type": kind, kind: ""})  # some templates look for the key
                 continue
             # The space around the text stays in sight, since templates may trim it.
             if core := part.strip():
@@ -78,8 +88,21 @@ class ChatTemplate:
         if self._format.takes_parts:
             return parts
         return "".join(
-            part.get("text", self._format.image_marker + self._format.after_image) for part in parts
+            part["text"]
+            if "text" in part
+            else self._format.markers[Modality(part["type"].upper())] + self._format.after_image
+            for part in parts
         )
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _trailing_space(parts: Parts) -> str:

@@ -170,7 +170,8 @@ class ChatFormat:
     template: str  # Jinja
     variables: Mapping[str, str] = field(default_factory=dict)
     takes_parts: bool = False  # whether the template reads content as a list rather than as a string
-    image_marker: str = "<image>"  # what stands for an image in the rendered template
+    # What stands for each kind of media in the rendered template.
+    markers: Mapping[Modality, str] = field(default_factory=lambda: {Modality.IMAGE: "<image>"})
     after_image: str = ""
 
 
