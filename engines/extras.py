@@ -1,4 +1,4 @@
-"""Whether ONNX Runtime is installed, and which extra would put things right."""
+"""Whether the optional libraries are installed, and which extra would put things right."""
 
 import importlib.metadata
 import importlib.util
@@ -11,6 +11,11 @@ _REMOVAL = f"`pip uninstall {' '.join(_WHEELS.values())}`"
 _EITHER = "sightserve[cpu] or sightserve[gpu]"
 
 log = logging.getLogger(__name__)
+
+
+def has_av() -> bool:
+    """PyAV, of the `media` extra, which reads sound and video."""
+    return importlib.util.find_spec("av") is not None
 
 
 def has_onnx_runtime() -> bool:

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from sightserve.engines.contract import ModelInfo
 from sightserve.engines.errors import RequestError
-from sightserve.engines.prompt import Media
+from sightserve.engines.prompt import Media, Modality
 from sightserve.server.admission import Ticket
 from sightserve.server.documents.drawing import Document, Drawing
 from sightserve.server.documents.orders import kind_of
@@ -57,7 +57,7 @@ class MediaLoader:
         documents = {
             part: await asyncio.to_thread(Document.of, data, part.detail, cache_scope)
             for part, data in contents.items()
-            if kind_of(data) != "picture"
+            if part.modality.resolved != Modality.AUDIO and kind_of(data) != "picture"
         }
         room = self._info.context_length
         for part, document in documents.items():  # all are measured first, so that none is drawn in vain
