@@ -164,15 +164,35 @@ class Load(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ToolSyntax:
+    """A model's calls: the opener, then head, name, middle, arguments and tail, with joints between."""
+
+    opener: str
+    heads: tuple[str, ...]  # any one of them
+    middle: str
+    tail: str
+    joints: tuple[str, ...]  # with none, an answer has one call
+    token_ids: Mapping[str, int]  # of the control tokens in all those
+    prose_ids: tuple[int, ...]  # of the control tokens that are part of ordinary text, as `<think>` is
+    needs_opener: bool = True  # or a head opens the calls too, at the very start of an answer
+    # What the template can write in one message with a call.
+    holds_text: bool = True
+    holds_more_calls: bool = True
+    words: frozenset[str] = frozenset()  # names and keys that the template must be able to recognise
+
+
+@dataclass(frozen=True)
 class ChatFormat:
     """How a model's messages are written out."""
 
     template: str  # Jinja
-    variables: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, object] = field(default_factory=dict)
     takes_parts: bool = False  # whether the template reads content as a list rather than as a string
     # What stands for each kind of media in the rendered template.
     markers: Mapping[Modality, str] = field(default_factory=lambda: {Modality.IMAGE: "<image>"})
     after_image: str = ""
+    keeps_parts_apart: bool = False  # whether each text part is tokenised alone
+    tool_syntax: ToolSyntax | None = None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,11 @@ class RequestError(Exception):
         self.code = code
 
 
+class TemplateRefusal(RequestError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The model's chat template cannot take these messages: {reason}.", "messages")
+
+
 class EngineError(Exception):
     """One request cannot be answered, through a fault of ours."""
 

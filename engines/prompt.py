@@ -39,6 +39,7 @@ class Media(NamedTuple):
     detail: Detail = "auto"
 
 
+BREAK = "<|_BREAK|>"  # becomes no token, and no token reaches across it
 _PLACEHOLDER = re.compile(r"<\|_(IMAGE|AUDIO|VIDEO):([0-9a-f]{64})\|>")
 
 

@@ -5,14 +5,14 @@ import re
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from sightserve.engines.errors import StartupError
 from sightserve.engines.model_files import read_json
-from sightserve.engines.prompt import Text
+from sightserve.engines.prompt import BREAK, Text
 from sightserve.engines.punctuation import Punctuation
 
 # In llguidance's copy of the tokenizer, control tokens carry this non-character in their names. It would
@@ -26,7 +26,7 @@ class Vocabulary:
     def __init__(self, folder: Path, size: int, stop_tokens: Iterable[int | str]) -> None:
         definition = _read_definition(folder)
         added = definition["added_tokens"]
-        control = {t["content"]: t["id"] for t in added if t["special"] or re.fullmatch("<.+>", t["content"])}
+        control = {token["content"]: token["id"] for token in added if _is_control(token)}
         self.size = size
         self.control_ids = frozenset(control.values())
         self.stop_ids = frozenset(
@@ -56,15 +56,14 @@ class Vocabulary:
 
     def encode(self, stretches: Iterable[Text], as_document: bool = False) -> list[int]:
         """A document gets the tokens that the tokenizer puts around any text, such as an opening one."""
-        text = "".join(
-            piece.text
-            if piece.typed
-            else self._control_names.sub(lambda m: _marked(m[0], self._mark), piece.text)
-            for piece in stretches
-        )
+        runs: list[list[str]] = [[]]
+        for text, is_typed in stretches:
+            first, *others = [text] if is_typed else map(self._with_control_tokens, text.split(BREAK))
+            runs[-1].append(first)
+            runs += ([other] for other in others)
         # Unlike `encode`, the batch call lets go of the GIL, which the step loop needs.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=as_document)[0].ids
-        return ids
+        encoded = self._tokenizer.encode_batch_fast([*map("".join, runs)], add_special_tokens=as_document)
+        return [token_id for run in encoded for token_id in run.ids]
 
     def encode_within_answer(self, text: str) -> list[int]:
         """Tokens that spell just this text, without the space that some tokenizers put first."""
@@ -75,21 +74,42 @@ class Vocabulary:
             return b""
         return self._control_bytes.get(token_id) or self.for_grammars.decode_bytes([token_id])
 
+    def _with_control_tokens(self, text: str) -> str:
+        return self._control_names.sub(lambda name: _marked(name[0], self._mark), text)
+
+
+class ControlToken(NamedTuple):
+    id: int
+    is_special: bool  # left out of answers
+
+
+def control_tokens(folder: Path) -> dict[str, ControlToken]:
+    """By name. Far quicker than building a vocabulary."""
+    added = _added_tokens(folder, read_json(folder / "tokenizer.json", optional=True))
+    return {t["content"]: ControlToken(t["id"], t["special"]) for t in added if _is_control(t)}
+
+
+def _is_control(token: dict[str, Any]) -> bool:
+    return bool(token["special"] or re.fullmatch("<.+>", token["content"]))
+
 
 def _read_definition(folder: Path) -> dict[str, Any]:
     definition = read_json(folder / "tokenizer.json")
     if definition["model"].get("type", "BPE") != "BPE":
         raise StartupError(f"{folder / 'tokenizer.json'} is not a BPE tokenizer, the only kind supported.")
-    added = {token["id"]: token for token in definition["added_tokens"]}
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    for token_id, token in settings.get("added_tokens_decoder", {}).items():
-        added.setdefault(int(token_id), {"id": int(token_id), **token})
-    in_order = [added[token_id] for token_id in sorted(added)]
     return definition | {
-        "added_tokens": in_order,
+        "added_tokens": _added_tokens(folder, definition),
         "truncation": None,
         "padding": None,
     }
+
+
+def _added_tokens(folder: Path, definition: dict[str, Any]) -> list[dict[str, Any]]:
+    added = {token["id"]: token for token in definition.get("added_tokens", [])}
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    for token_id, token in settings.get("added_tokens_decoder", {}).items():
+        added.setdefault(int(token_id), {"id": int(token_id), **token})
+    return [added[token_id] for token_id in sorted(added)]
 
 
 def _marked(name: str, mark: str) -> str:

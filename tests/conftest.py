@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from chat_formats import llama3_tokenizer, save_llama3
 from puppet import Puppet
 from serving import Server, sightserve
 
@@ -53,6 +54,14 @@ def smollm(data_dir):
 @pytest.fixture(scope="session")
 def vocabulary(smolvlm):
     return family_of(smolvlm).vocabulary(49280)
+
+
+@pytest.fixture(scope="session")
+def llama3(pytestconfig, tmp_path_factory):
+    """Llama 3's settings, without weights."""
+    return save_llama3(
+        tmp_path_factory.mktemp("llama3"), llama3_tokenizer(pytestconfig.cache.mkdir("llama3"))
+    )
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.tiles import Span
 from sightserve.server.generation.messages import Conversation, MediaPart, Message
 from sightserve.server.generation.prompting import PromptWriter
+from sightserve.server.tools.history import plain_turns
 
 INFO = ModelInfo("none", 8192, 1, frozenset({Modality.IMAGE}), ChatFormat(""), None)
 
@@ -30,7 +31,7 @@ def write(chat_format, messages):
     writer = PromptWriter(replace(INFO, chat_format=chat_format))
     parts = [part for message in messages for part in message.parts if isinstance(part, MediaPart)]
     media = {part: [Media(part.modality, base64.b64decode(part.source), part.detail)] for part in parts}
-    return writer.write(writer.turns_of(messages, media), Conversation(messages))
+    return writer.write(plain_turns(messages, media), Conversation(messages))
 
 
 def tokenise(family, vocabulary, messages):

@@ -1,14 +1,17 @@
 """The family of plain text models, which the others extend."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from sightserve.engines.contract import ChatFormat, PictureTokens
-from sightserve.engines.errors import RequestError, StartupError
+from sightserve.engines.errors import RequestError
+from sightserve.engines.families import llama3
+from sightserve.engines.families.templates import read_template
+from sightserve.engines.families.tool_syntax import tool_syntax_of
 from sightserve.engines.model_files import GENAI_CONFIG, read_json
 from sightserve.engines.pictures import open_picture
 from sightserve.engines.prompt import Detail, Modality, Prompt, Size, Text
@@ -62,23 +65,16 @@ class Family:
         return self.lay_out(open_picture(data, name), detail, by_tile)
 
     def chat_format(self) -> ChatFormat:
-        settings = read_json(self.folder / "tokenizer_config.json", optional=True)
-        template_file = self.folder / "chat_template.jinja"
-        if template_file.exists():
-            template = template_file.read_text("utf-8-sig")
-        else:
-            stored = settings | read_json(self.folder / "chat_template.json", optional=True)
-            template = stored.get("chat_template", "")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if not template:
-            raise StartupError(
-                f"{self.folder} has no chat template. Use the model's instruction-tuned version."
-            )
-        return ChatFormat(template, self._named_tokens())
+        own = ChatFormat(read_template(self.folder), self._named_tokens())
+        own = replace(own, tool_syntax=tool_syntax_of(own, self.folder))
+        return llama3.in_place_of(own) or own
 
     def vocabulary(self, size: int) -> Vocabulary:
-        stops: list[int | str] = [*self.stop_tokens, self._named_tokens().get("eos_token", "")]
+        stops: list[int | str] = [
+            *self.stop_tokens,
+            *llama3.STOP_TOKENS,
+            self._named_tokens().get("eos_token", ""),
+        ]
         for settings in (
             self.config,
             read_json(self.folder / "generation_config.json", optional=True),

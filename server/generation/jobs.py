@@ -1,15 +1,18 @@
 """What to ask of the engine."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from sightserve.engines.chat_template import Turn
 from sightserve.engines.contract import Constraint, Request, Sampling, Stopping, TokenLogprobs
-from sightserve.engines.errors import RequestError
+from sightserve.engines.errors import RequestError, TemplateRefusal
 from sightserve.engines.schemas.limits import Work
 from sightserve.server.generation.descriptions import fields_of, key_meanings, note_on
 from sightserve.server.generation.messages import Conversation, Loaded
 from sightserve.server.generation.prompting import PromptWriter
 from sightserve.server.tools.calls import CallFormat
+from sightserve.server.tools.history import native_turns, plain_turns
 from sightserve.server.tools.picking import Picking
 from sightserve.server.tools.toolbox import Tool, Toolbox
 from sightserve.server.tools.wording import note_on_calls
@@ -72,18 +75,22 @@ class Planner:
         self._conversation = conversation
         self._blank = replace(blank, starts_at=conversation.starts_at)
         self._writer = writer
-        self._turns = writer.turns_of(conversation.messages, media)
+        self._media = media
+        self._turns = plain_turns(conversation.messages, media)
 
     def plan(self) -> Job | Question:
         if not (toolbox := self._conversation.toolbox):
-            return self._text()
+            if syntax := self._writer.tool_syntax:
+                with suppress(TemplateRefusal):
+                    return self._text(native_turns(self._conversation.messages, self._media, syntax))
+            return self._text(self._turns)
         if toolbox.is_required and len(toolbox.tools) == 1:
             return self._calls(toolbox.tools, toolbox.is_parallel)
         return self._which_tools(toolbox)
 
-    def _text(self) -> Job:
+    def _text(self, turns: list[Turn]) -> Job:
         fields = fields_of(self._blank.constraint)
-        prompt = self._writer.write(self._turns, self._conversation, note_on(fields))
+        prompt = self._writer.write(turns, self._conversation, note_on(fields))
         return Job([replace(self._blank, prompt=prompt, key_meanings=key_meanings(fields))])
 
     def _calls(self, tools: list[Tool], is_parallel: bool) -> Job:
@@ -117,7 +124,7 @@ class Planner:
             if toolbox.is_required:  # the context ended within the first name
                 message = "The messages and tools leave no room for a call."
                 raise RequestError(message, "messages", "context_length_exceeded")
-            return self._text()
+            return self._text(self._turns)
 
         return Question(request, job_after)
 
