@@ -59,7 +59,8 @@ def main():
 
     for engine, precision in (path.split(":") for path in arguments.paths):
         options = gather_settings({"model": arguments.model, "engine": engine, "precision": precision})
-        family, runner = load_model(options.engine_options())
+        pictures, runner = load_model(options.engine_options())
+        family = pictures.family
         kinds = {"text": [[question] for question in QUESTIONS]}
         kinds |= picture_cases(arguments.pictures) if family.modalities else {}
         for kind, cases in kinds.items():

@@ -1,23 +1,21 @@
 """All the work on a request that can be done, and can fail, before it joins the step loop."""
 
 from collections.abc import Callable, Iterable
-from itertools import repeat
+from dataclasses import replace
 
 from sightserve.engines.contract import Accepted, ModelInfo, RawPrompt, Request
 from sightserve.engines.decoding.choice import Choice, start_choices
 from sightserve.engines.decoding.opening import Writing
 from sightserve.engines.errors import RequestError, too_long
-from sightserve.engines.families.base import Family
 from sightserve.engines.picture_intake import PictureIntake
 from sightserve.engines.prompt import Prompt, Text
 from sightserve.engines.runner import Traits
-from sightserve.engines.tiles import Layout, TokenisedPrompt
+from sightserve.engines.tiles import TokenisedPrompt
 
 
 class Intake:
-    def __init__(self, family: Family, traits: Traits) -> None:
-        self._family = family
-        self.pictures = PictureIntake(family, traits.encodes_by_tile)
+    def __init__(self, pictures: PictureIntake, traits: Traits) -> None:
+        self.pictures, family = pictures, pictures.family
         context_length = traits.limits.context_length
         vocabulary = family.vocabulary(traits.vocab_size)
         self._writing = Writing(
@@ -44,15 +42,16 @@ class Intake:
         total, in_images = len(prompt.tokens), prompt.num_image_tokens
         if not total:
             raise RequestError("The prompt is empty.", param)
-        self._check_length(total - in_images, in_images, param)
-        return Accepted(total, in_images), start_choices(request, prompt, self._writing)
+        self._check_length(total - in_images, in_images + prompt.extra_tokens, param)
+        writing = replace(self._writing, context_length=self._writing.context_length - prompt.extra_tokens)
+        return Accepted(total, in_images), start_choices(request, prompt, writing)
 
     def _tokenise(self, prompt: Prompt, scope: str, is_wanted: Callable[[], bool]) -> TokenisedPrompt:
         vocabulary = self._writing.vocabulary
         if len(prompt.blob_ids()) > 1:
-            text = self._family.tokenise(prompt, vocabulary, repeat(Layout()))
-            self._check_length(len(text.tokens), self.pictures.count_tokens(prompt, scope), "messages")
-        return self._family.tokenise(prompt, vocabulary, self.pictures.layouts(prompt, scope, is_wanted))
+            text = self.pictures.tokenise_text(prompt, vocabulary)
+            self._check_length(len(text), self.pictures.count_tokens(prompt, scope), "messages")
+        return self.pictures.tokenise(prompt, vocabulary, scope, is_wanted)
 
     def _check_length(self, in_text: int, in_images: int, param: str) -> None:
         if in_text + in_images >= (limit := self._writing.context_length):

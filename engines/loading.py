@@ -14,11 +14,12 @@ from sightserve.engines.decoding.sampler import Sampler
 from sightserve.engines.devices import find_gpu
 from sightserve.engines.errors import StartupError
 from sightserve.engines.extras import require_onnx_runtime
-from sightserve.engines.families import family_of
+from sightserve.engines.families import family_of, has_native_family
 from sightserve.engines.families.base import Family
 from sightserve.engines.memory import noticing_shortage
 from sightserve.engines.model_files import is_onnx_folder, locate
 from sightserve.engines.options import EngineOptions
+from sightserve.engines.picture_intake import PictureIntake
 from sightserve.engines.preparation.choosing import prepare
 from sightserve.engines.runner import Row, Runner
 from sightserve.engines.tiles import Span
@@ -30,19 +31,22 @@ log = logging.getLogger(__name__)
     "loading the model",
     "free some, use a smaller model, or lower --precision, --kv-cache-mb or --max-sequences",
 )
-def load_model(options: EngineOptions) -> tuple[Family, Runner]:
+def load_model(options: EngineOptions) -> tuple[PictureIntake, Runner]:
     started = time.monotonic()
     folder = locate(options.model, options.data_dir)
     prepared = None
-    if not is_onnx_folder(folder):
+    if is_onnx_folder(folder):
+        if options.engine not in ("auto", "onnx"):
+            raise StartupError(f"{folder} holds an ONNX model, which --engine {options.engine} cannot run.")
+    elif options.engine == "transformers" or (options.engine == "auto" and not has_native_family(folder)):
+        options = options.model_copy(update={"engine": "transformers"})
+    else:
         prepared, options = prepare(folder, options, find_gpu(options))
-    elif options.engine == "torch":
-        raise StartupError(f"{folder} holds an ONNX model, which --engine torch cannot run.")
     try:
-        runner, family = open_runner(folder, prepared, options), family_of(folder)
+        pictures, runner = _open(folder, prepared, options)
         release_free_pages()
         reuse_large_buffers()
-        _warm_up(family, runner)
+        _warm_up(pictures.family, runner)
     except StartupError:
         raise
     except Exception as error:  # some settings show as wrong only when the weights meet them
@@ -54,7 +58,16 @@ def load_model(options: EngineOptions) -> tuple[Family, Runner]:
         traits.fingerprint,
         traits.limits.context_length,
     )
-    return family, runner
+    return pictures, runner
+
+
+def _open(folder: Path, prepared: Path | None, options: EngineOptions) -> tuple[PictureIntake, Runner]:
+    if options.engine == "transformers":
+        from sightserve.engines.transformers.loading import load_general
+
+        return load_general(folder, options)
+    runner = open_runner(folder, prepared, options)
+    return PictureIntake(family_of(folder), runner.traits.encodes_by_tile), runner
 
 
 def open_runner(folder: Path, prepared: Path | None, options: EngineOptions) -> Runner:

@@ -12,8 +12,8 @@ class EngineOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str = Field("smolvlm", min_length=1, description="a preset, a Hugging Face id or a folder")
-    engine: Literal["auto", "torch", "onnx"] = Field(
-        "auto", description="auto: the faster one on this processor"
+    engine: Literal["auto", "torch", "onnx", "transformers"] = Field(
+        "auto", description="auto: the fastest that can run the model on this processor"
     )
     precision: Precision = Field("auto", description="auto: the fastest that passes a check against fp32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto: cuda if there is one")

@@ -2,66 +2,82 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 
+from sightserve.engines.contract import PictureTokens
 from sightserve.engines.cores import usable_cores
 from sightserve.engines.errors import RequestError, cancelled
 from sightserve.engines.families.base import Family
 from sightserve.engines.pictures import measure_pictures
-from sightserve.engines.prompt import Prompt
+from sightserve.engines.prompt import Modality, Prompt
 from sightserve.engines.recent import Recent
 from sightserve.engines.sandbox import Died, Result, Sandbox
-from sightserve.engines.tiles import Layout, Span
+from sightserve.engines.tiles import Layout, Span, Token, TokenisedPrompt
+from sightserve.engines.vocabulary import Vocabulary
 
 CACHE_BYTES = 64 << 20
-MAX_PIXELS_IN_ALL = 2_000_000_000
 SECONDS_PER_PICTURE = 30
 NUM_PROCESSES = min(max(4, usable_cores() // 2), 8)
 
 
 class PictureIntake:
+    max_pixels = 2_000_000_000  # in one request
+
     def __init__(self, family: Family, by_tile: bool) -> None:
-        self._family, self._by_tile = family, by_tile
+        self.family, self._by_tile = family, by_tile
         self._layouts = Recent[Layout](CACHE_BYTES)
         self._sandbox = Sandbox(NUM_PROCESSES)
 
     def warm_up(self) -> None:
-        if self._family.modalities:
-            self._run(self._family.picture_tokens, "The family")
+        if self.family.modalities:
+            self._run(self.family.picture_tokens, "The family")
 
     def close(self) -> None:
         self._sandbox.close()
+
+    def tokenise(
+        self, prompt: Prompt, vocabulary: Vocabulary, scope: str, is_wanted: Callable[[], bool]
+    ) -> TokenisedPrompt:
+        return self.family.tokenise(prompt, vocabulary, self.layouts(prompt, scope, is_wanted))
+
+    def tokenise_text(self, prompt: Prompt, vocabulary: Vocabulary) -> list[Token]:
+        return self.family.tokenise(prompt, vocabulary, repeat(Layout())).tokens
 
     def count_tokens(self, prompt: Prompt, scope: str) -> int:
         """At least this many. From headers alone, so that a heap of pictures is not decoded for nothing."""
         counts: dict[str, int] = {}
         unseen: dict[str, str] = {}
-        for blob_id, name in _named(prompt):
+        pictures = named(prompt, Modality.IMAGE)
+        for blob_id, name in pictures:
             if layout := self._layouts.get((scope, blob_id)):
                 counts[blob_id] = sum(len(span.rows) for span in _spans(layout))
             else:
                 unseen.setdefault(blob_id, name)
         files = {name: prompt.blobs[blob_id] for blob_id, name in unseen.items()}
         sizes = self._run(partial(measure_pictures, files), "A picture") if files else []
-        if sum(width * height for width, height in sizes) > MAX_PIXELS_IN_ALL:
-            message = f"The pictures of one request may come to {MAX_PIXELS_IN_ALL:,} pixels at most."
+        if sum(width * height for width, height in sizes) > self.max_pixels:
+            message = f"The pictures of one request may come to {self.max_pixels:,} pixels at most."
             raise RequestError(message, "messages", "image_too_large")
-        count = self._family.picture_tokens()
+        count = self._counter()
         for blob_id, size in zip(unseen, sizes, strict=True):
             counts[blob_id] = min(count(way, prompt.details[blob_id]) for way in (size, size[::-1]))  # EXIF
-        return sum(counts[blob_id] for blob_id in prompt.blob_ids())
+        return sum(counts[blob_id] for blob_id, _ in pictures)
 
     def layouts(self, prompt: Prompt, scope: str, is_wanted: Callable[[], bool]) -> Iterator[Layout]:
         """One at a time, so that requests take turns."""
         made: dict[str, Layout] = {}
-        for blob_id, name in _named(prompt):
+        for blob_id, name in named(prompt, Modality.IMAGE):
             if not is_wanted():
                 raise cancelled()
             if not (layout := made.get(blob_id) or self._layouts.get((scope, blob_id))):
                 picture = prompt.blobs[blob_id], name, prompt.details[blob_id], self._by_tile
-                layout = made[blob_id] = self._run(partial(self._family.lay_out_file, *picture), name)
+                layout = made[blob_id] = self._run(partial(self.family.lay_out_file, *picture), name)
                 num_bytes = sum(tile.pixels.nbytes for span in _spans(layout) for tile in span.tiles)
                 self._layouts.put((scope, blob_id), layout, num_bytes)
             yield layout
+
+    def _counter(self) -> PictureTokens:
+        return self.family.picture_tokens()
 
     def _run(self, call: Callable[[], Result], name: str) -> Result:
         try:
@@ -73,8 +89,9 @@ class PictureIntake:
             raise RequestError(f"{name} {fault} to decode.", "messages", "image_parse_error") from death
 
 
-def _named(prompt: Prompt) -> list[tuple[str, str]]:
-    return [(blob_id, f"Image {number}") for number, blob_id in enumerate(prompt.blob_ids(), 1)]
+def named(prompt: Prompt, modality: Modality) -> list[tuple[str, str]]:
+    """Each blob's id, and what an error calls it."""
+    return [(blob_id, f"{modality.title()} {n}") for n, blob_id in enumerate(prompt.blob_ids(modality), 1)]
 
 
 def _spans(layout: Layout) -> list[Span]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from sightserve.engines.errors import RequestError
-from sightserve.engines.prompt import Size
+from sightserve.engines.prompt import Detail, Size
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
@@ -18,6 +18,7 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "HEIF")
 KNOWN = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, PDF"  # the server has turned two of them into pages
 MAX_PIXELS = 80_000_000
+LOW_DETAIL_SIDE = 512
 # By EXIF orientation. Pillow's `exif_transpose` also rewrites all other tags, and fails on untidy ones.
 _UPRIGHT: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,6 +34,18 @@ _UPRIGHT: dict[object, Image.Transpose] = {
 def open_picture(data: bytes, name: str) -> Image.Image:
     with _opened(data, name) as picture:
         return upright_rgb(picture)
+
+
+def open_at(data: bytes, name: str, detail: Detail) -> Image.Image:
+    """For a processor that has no notion of detail."""
+    picture = open_picture(data, name)
+    size = size_at(picture.size, detail)
+    return picture if size == picture.size else picture.resize(size, Image.Resampling.LANCZOS)
+
+
+def size_at(size: Size, detail: Detail) -> Size:
+    scale = min(LOW_DETAIL_SIDE / max(size), 1) if detail == "low" else 1
+    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 
 def measure_pictures(files: dict[str, bytes]) -> list[Size]:

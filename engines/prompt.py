@@ -73,9 +73,10 @@ class Prompt:
             else:
                 yield Media(Modality(piece[1]), self.blobs[piece[2]], self.details[piece[2]])
 
-    def blob_ids(self) -> list[str]:
-        """One for each placeholder."""
-        return [piece[2] for piece in self._split() if not isinstance(piece, Text)]
+    def blob_ids(self, modality: Modality | None = None) -> list[str]:
+        """One for each placeholder, of this modality or of any."""
+        placeholders = [piece for piece in self._split() if not isinstance(piece, Text)]
+        return [placeholder[2] for placeholder in placeholders if modality in (None, placeholder[1])]
 
     def _split(self) -> Iterator[Text | re.Match[str]]:
         """Placeholders are looked for only outside what users typed."""

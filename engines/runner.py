@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sightserve.engines.arrays import HOST, Array, Arrays
-from sightserve.engines.tiles import Floats, Indices, Tile
+from sightserve.engines.tiles import Bundle, Floats, Indices, Tile
 
 CHEAP_TOKENS = 6
 
@@ -49,6 +49,7 @@ class Row:
     num_logits: int  # wanted for this many of the last tokens
     media: list[tuple[int, Floats]] = field(default_factory=list)  # embeddings that replace ids, by offset
     long_rope: bool = False
+    bundle: Bundle | None = None  # then the row is just that
 
     @property
     def end(self) -> int:

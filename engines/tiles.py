@@ -1,7 +1,9 @@
 """A prompt after tokenising: token ids, and spans whose embeddings come from encoded tiles."""
 
 import hashlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,14 +78,32 @@ class Span:
 Layout = list[str | Span]  # the markup and the spans that stand for a picture in the prompt
 
 
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """A prompt's start, through its last media, for a model that cannot encode those apart from the text.
+
+    It is computed in one step and reused whole or not at all. Only its runner opens it.
+    """
+
+    length: int
+    num_media_tokens: int
+    extra_tokens: int  # KV that the media take beyond their positions, as under cross-attention
+    inputs: Callable[[], Mapping[str, Any]]
+
+
 @dataclass
 class TokenisedPrompt:
     tokens: list[Token] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    bundle: Bundle | None = None
 
     @property
     def num_image_tokens(self) -> int:
-        return sum(len(span.rows) for span in self.spans)
+        return self.bundle.num_media_tokens if self.bundle else sum(len(span.rows) for span in self.spans)
+
+    @property
+    def extra_tokens(self) -> int:
+        return self.bundle.extra_tokens if self.bundle else 0
 
     def add_span(self, span: Span) -> None:
         self.spans.append(replace(span, start=len(self.tokens)))

@@ -23,8 +23,10 @@ GRAMMAR_MARK = "\ufdd0"
 class Vocabulary:
     """A checkpoint's tokenizer, with its control tokens renamed so that no typed text can spell one."""
 
-    def __init__(self, folder: Path, size: int, stop_tokens: Iterable[int | str]) -> None:
-        definition = _read_definition(folder)
+    def __init__(
+        self, folder: Path, definition: dict[str, Any], size: int, stop_tokens: Iterable[int | str]
+    ) -> None:
+        definition = _completed(definition, folder)
         added = definition["added_tokens"]
         control = {token["content"]: token["id"] for token in added if _is_control(token)}
         self.size = size
@@ -93,8 +95,7 @@ def _is_control(token: dict[str, Any]) -> bool:
     return bool(token["special"] or re.fullmatch("<.+>", token["content"]))
 
 
-def _read_definition(folder: Path) -> dict[str, Any]:
-    definition = read_json(folder / "tokenizer.json")
+def _completed(definition: dict[str, Any], folder: Path) -> dict[str, Any]:
     if definition["model"].get("type", "BPE") != "BPE":
         raise StartupError(f"{folder / 'tokenizer.json'} is not a BPE tokenizer, the only kind supported.")
     return definition | {

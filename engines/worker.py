@@ -51,13 +51,13 @@ class Worker:
         limit_threads(options.threads)
         trial.warm_up()
         try:
-            family, runner = load_model(options)
-            self._intake = Intake(family, runner.traits)
-            self._intake.pictures.warm_up()
+            pictures, runner = load_model(options)
+            self._intake = Intake(pictures, runner.traits)
+            pictures.warm_up()
         except StartupError as error:
             pipes.send(self._outbound, error)
             return
-        pipes.send(self._outbound, Ready(self._intake.info, family.folder, runner.traits.uses_gpu))
+        pipes.send(self._outbound, Ready(self._intake.info, pictures.family.folder, runner.traits.uses_gpu))
 
         loop = StepLoop(runner, options.encoder_cache_mb * MIB)
         text_due, release_due, reported = 0.0, 0.0, Load()

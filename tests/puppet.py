@@ -19,6 +19,7 @@ from sightserve.engines.decoding.step_loop import StepLoop
 from sightserve.engines.errors import EngineError, RequestError
 from sightserve.engines.families import family_of
 from sightserve.engines.intake import Intake
+from sightserve.engines.picture_intake import PictureIntake
 from sightserve.engines.runner import Limits
 from sightserve.server.app import create_app
 from sightserve.server.settings import Settings
@@ -40,7 +41,7 @@ class Puppet(Asking):
         self._vocabulary = vocabulary
         self._byte_ids = {data[0]: n for n in range(END) if len(data := vocabulary.bytes_of(n)) == 1}
         self._limits = Limits(num_slots=8, context_length=2000, kv_tokens=16000, step_tokens=2000)
-        self._intake = Intake(family_of(smolvlm), ScriptedRunner(self._limits).traits)
+        self._intake = Intake(PictureIntake(family_of(smolvlm), True), ScriptedRunner(self._limits).traits)
         self.info = replace(self._intake.info, max_sequences=self.settings.max_sequences or 32)
         self.says()
 

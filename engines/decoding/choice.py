@@ -37,6 +37,7 @@ class Choice:
             request.priority,
             request.is_background,
             request.group or request.id,
+            prompt.bundle,
         )
         self.num_forced = 0
         self.finish_reason: FinishReason | None = None

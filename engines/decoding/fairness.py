@@ -17,7 +17,7 @@ def ranks(sequences: Iterable[Sequence], limits: Limits) -> dict[Sequence, Rank]
     ranked, used = {}, defaultdict[str, float](float)
     for sequence in sequences:
         ranked[sequence] = sequence.is_background, used[sequence.group] >= FAIR_SHARE
-        used[sequence.group] += max(1 / limits.num_slots, len(sequence.tokens) / limits.kv_tokens)
+        used[sequence.group] += max(1 / limits.num_slots, sequence.footprint / limits.kv_tokens)
     return ranked
 
 

@@ -1,6 +1,6 @@
 """Where all choices of a request start: the healed prompt, and the compiled grammar."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sightserve.engines.arrays import HOST, Arrays
 from sightserve.engines.contract import Constraint, Request
@@ -39,5 +39,5 @@ class Opening:
             if request.constraint or lead:
                 constraint = request.constraint or ANY_TEXT
                 grammar = Grammar.compile(constraint, lead, writing.vocabulary, request.cache_scope)
-                return cls(TokenisedPrompt(tokens, prompt.spans), len(prompt.tokens), grammar, lead)
+                return cls(replace(prompt, tokens=tokens), len(prompt.tokens), grammar, lead)
         return cls(prompt, len(prompt.tokens), drops_space=has_space)

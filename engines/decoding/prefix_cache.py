@@ -36,12 +36,18 @@ class Slot:
     cache_scope: str = ""
     long_rope: bool = False
     outcome: Outcome | None = None
+    extra_tokens: int = 0  # its bundle's
+
+    @property
+    def footprint(self) -> int:
+        return self.length and self.length + self.extra_tokens
 
     def reusable_length(self, sequence: Sequence) -> int:
         limit = min(len(sequence.tokens), self.length)
         shared = _common_length(self.tokens, sequence.tokens, limit)
         is_repeat = shared == len(sequence.tokens) and self.outcome and self.outcome.wanted == sequence.wanted
-        return shared if is_repeat else min(shared, sequence.first_wanted)
+        length = shared if is_repeat else min(shared, sequence.first_wanted)
+        return 0 if sequence.bundle and length < sequence.bundle.length else length
 
 
 def _common_length(ours: list[Token], theirs: list[Token], limit: int) -> int:
@@ -68,18 +74,18 @@ class PrefixCache:
     @property
     def unclaimed(self) -> int:
         """A running sequence claims room for all its tokens, computed or not."""
-        return self._capacity - sum(len(sequence.tokens) for sequence in self.running)
+        return self._capacity - sum(sequence.footprint for sequence in self.running)
 
     def has_room_for(self, sequence: Sequence) -> bool:
-        return bool(self._idle) and len(sequence.tokens) <= self.unclaimed
+        return bool(self._idle) and sequence.footprint <= self.unclaimed
 
     def claim(self, sequence: Sequence, long_rope: bool) -> None:
         """Give the sequence a slot that starts with as much of it as is known anywhere."""
         source, length = self._best_match(sequence, long_rope)
         spare = [slot for slot in self._idle if slot is not source]
-        room = self.unclaimed - len(sequence.tokens)
+        room = self.unclaimed - sequence.footprint
         # Taking over a slot saves a copy but loses its tail, which is fine if the tail is the lesser part.
-        if source in self._idle and (not spare or 2 * length >= source.length or source.length > room):
+        if source in self._idle and (not spare or 2 * length >= source.length or source.footprint > room):
             slot = source
         else:
             slot = next((slot for slot in spare if not slot.length), spare[0])
@@ -94,6 +100,7 @@ class PrefixCache:
         self._moves.append(Keep(slot.index, (source or slot).index, length))
         slot.tokens, slot.cache_scope, slot.long_rope = sequence.tokens, sequence.cache_scope, long_rope
         slot.length = sequence.num_computed = length
+        slot.extra_tokens = sequence.extra_tokens
         slot.outcome = source.outcome if source and length == len(sequence.tokens) else None
 
     def record(self, sequence: Sequence, end: int, logits: Array) -> None:
@@ -111,11 +118,11 @@ class PrefixCache:
 
     def evict(self) -> None:
         """Empty the least recently used idle slots until they fit beside the running ones."""
-        excess = sum(slot.length for slot in self._idle) - self.unclaimed
+        excess = sum(slot.footprint for slot in self._idle) - self.unclaimed
         cached = [slot for slot in self._idle if slot.length]
         for age, slot in enumerate(cached):
             if excess > 0 or len(cached) - age > self._max_cached:
-                excess -= slot.length
+                excess -= slot.footprint
                 slot.tokens, slot.length, slot.outcome = [], 0, None
                 self._moves.append(Keep(slot.index, slot.index, 0))
 

@@ -93,6 +93,8 @@ class Scheduler:
                 end = min(end, sequence.first_wanted + 1)
             if self._traits.short_rope_limit and not slot.long_rope:
                 end = min(end, self._traits.short_rope_limit)
+            if sequence.bundle and not sequence.num_computed:
+                end = sequence.bundle.length
             end = self._prepare_images(sequence, end, plan)
             if end > sequence.num_computed:
                 plan.chunks.append(Chunk(sequence, end, slot.index, slot.long_rope, []))

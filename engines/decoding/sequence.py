@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sightserve.engines.decoding.drafts import Drafter
-from sightserve.engines.tiles import Span, Token
+from sightserve.engines.tiles import Bundle, Span, Token
 
 
 @dataclass(eq=False)
@@ -15,6 +15,7 @@ class Sequence:
     priority: int = 0
     is_background: bool = False
     group: str = ""
+    bundle: Bundle | None = None
     num_computed: int = 0
     num_overtakes: int = 0  # by later arrivals, while it waited for room
     admitted_at: float = 0
@@ -32,6 +33,15 @@ class Sequence:
     @property
     def is_in_prompt(self) -> bool:
         return self.num_computed < self.prompt_length
+
+    @property
+    def extra_tokens(self) -> int:
+        return self.bundle.extra_tokens if self.bundle else 0
+
+    @property
+    def footprint(self) -> int:
+        """In the KV cache, once all its tokens are computed."""
+        return len(self.tokens) + self.extra_tokens
 
     @property
     def num_behind(self) -> int:

@@ -140,7 +140,8 @@ class StepLoop:
             embeddings = self._encoder_cache.embeddings(sequence, span)
             media.append((first - start, embeddings[first - span.start : end - span.start]))
         num_logits = max(end - max(start, sequence.first_wanted), 0) + len(chunk.draft)
-        return Row(chunk.slot, start, token_ids, num_logits, media, chunk.long_rope)
+        bundle = None if start else sequence.bundle
+        return Row(chunk.slot, start, token_ids, num_logits, media, chunk.long_rope, bundle)
 
     def _fail(self, sequence: Sequence, error: BaseException) -> list[Addressed]:
         self._arrays.check()  # then only a new process can go on

@@ -19,6 +19,10 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
+def has_native_family(checkpoint: Path) -> bool:
+    return read_json(checkpoint / "config.json").get("model_type") in FAMILIES
+
+
 def family_of(folder: Path) -> Family:
     onnx_model = read_json(folder / GENAI_CONFIG, optional=True).get("model")
     config = read_json(folder / "config.json", optional=bool(onnx_model))
@@ -27,4 +31,7 @@ def family_of(folder: Path) -> Family:
         return FAMILIES[model_type](folder, config)
     if onnx_model and "vision" not in onnx_model:
         return Family(folder, config)  # the graphs hold all that is particular to a text model
-    raise StartupError(f"The model type '{model_type}' is not supported. These are: {', '.join(FAMILIES)}.")
+    raise StartupError(
+        f"The model type '{model_type}' is not supported in torch or ONNX. These are: {', '.join(FAMILIES)}. "
+        "Serve other checkpoints with --engine transformers."
+    )

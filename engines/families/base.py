@@ -64,8 +64,14 @@ class Family:
     def lay_out_file(self, data: bytes, name: str, detail: Detail, by_tile: bool = True) -> Layout:
         return self.lay_out(open_picture(data, name), detail, by_tile)
 
+    def template(self) -> str:
+        return read_template(self.folder)
+
+    def tokenizer_definition(self) -> dict[str, Any]:
+        return read_json(self.folder / "tokenizer.json")
+
     def chat_format(self) -> ChatFormat:
-        own = ChatFormat(read_template(self.folder), self._named_tokens())
+        own = ChatFormat(self.template(), self._named_tokens())
         own = replace(own, tool_syntax=tool_syntax_of(own, self.folder))
         return llama3.in_place_of(own) or own
 
@@ -82,7 +88,7 @@ class Family:
         ):
             if (ids := settings.get("eos_token_id")) is not None:
                 stops += ids if isinstance(ids, list) else [ids]
-        return Vocabulary(self.folder, size, stops)
+        return Vocabulary(self.folder, self.tokenizer_definition(), size, stops)
 
     def tokenise(
         self, prompt: Prompt, vocabulary: Vocabulary, layouts: Iterator[Layout] | None = None

@@ -1,0 +1,106 @@
+"""A family that learns its chat format, tokens and media from the checkpoint's processor."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sightserve.engines.chat_template import ChatTemplate, Turn
+from sightserve.engines.contract import ChatFormat, PictureTokens
+from sightserve.engines.errors import RequestError, StartupError
+from sightserve.engines.extras import has_av
+from sightserve.engines.families.base import Family
+from sightserve.engines.model_files import read_json
+from sightserve.engines.pictures import size_at
+from sightserve.engines.prompt import BREAK, Detail, Media, Modality, Size
+from sightserve.engines.transformers.checkpoint import check_type, load_processor
+from sightserve.engines.transformers.picture_counts import PictureCounts
+from sightserve.engines.vocabulary import Vocabulary
+
+ANSWER = "An answer"
+TURNS: list[Turn] = [("user", ["A question"]), ("assistant", [ANSWER]), ("user", ["Another"])]
+
+
+class GeneralFamily(Family):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, read_json(folder / "config.json"))
+        check_type(self.config.get("model_type"))
+        self.processor = load_processor(folder)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.listener: Any = getattr(self.processor, "_audio_processor", None)
+        self._vocabularies: dict[int, Vocabulary] = {}
+        self._own_format = replace(super().chat_format(), takes_parts=self.processor is not self.tokenizer)
+        self.markers = self._find_markers()
+        self.modalities = frozenset(self.markers)
+        # What any picture or sound costs, as measured once the model has seen one.
+        self.usual_picture_tokens = 0
+        self.extra_tokens = dict.fromkeys(self.modalities, 0)
+
+        template = ChatTemplate(self.chat_format())
+        opening, dialogue = (template.write(turns).text.replace(BREAK, "") for turns in (TURNS[:1], TURNS))
+        self.answers_after_space = dialogue.startswith(f"{opening} {ANSWER}")
+        after_answer = dialogue.partition(ANSWER)[2].lstrip()
+        specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self.stop_tokens = tuple(name for name in specials if after_answer.startswith(name))
+
+    def chat_format(self) -> ChatFormat:
+        return replace(self._own_format, markers=self.markers)
+
+    def vocabulary(self, size: int) -> Vocabulary:
+        if size not in self._vocabularies:
+            self._vocabularies[size] = super().vocabulary(size)
+        return self._vocabularies[size]
+
+    def template(self) -> str:
+        """A few processors hold theirs in their class."""
+        held = self.processor.chat_template
+        return held if isinstance(held, str) else super().template()
+
+    def tokenizer_definition(self) -> dict[str, Any]:
+        """transformers' classes build their own pipelines, which need not be that of tokenizer.json."""
+        if not (backend := getattr(self.tokenizer, "backend_tokenizer", None)):
+            raise StartupError(f"{self.folder} has no tokenizer that the tokenizers library can read.")
+        definition: dict[str, Any] = json.loads(backend.to_str())
+        return definition
+
+    def is_document(self, text: str) -> bool:
+        """Whether the tokenizer adds its opening token, as it does in the processor's own chat calls."""
+        opening = self.tokenizer.bos_token
+        return self.processor is not self.tokenizer and not (opening and text.startswith(opening))
+
+    @cached_property
+    def media_ids(self) -> frozenset[int]:
+        ids = [*self.processor.image_token_ids, *self.processor.audio_token_ids]
+        return frozenset(token_id for token_id in ids if token_id is not None)
+
+    def picture_tokens(self) -> PictureTokens:
+        if Modality.IMAGE not in self.modalities:
+            return super().picture_tokens()
+        return PictureCounts.sampling(self.count_picture)
+
+    def count_picture(self, size: Size, detail: Detail) -> int:
+        width, height = size_at(size, detail)
+        count = self.usual_picture_tokens
+        with suppress(AttributeError, TypeError, ValueError):  # not all processors can tell from a size
+            (count,) = self.processor._get_num_multimodal_tokens([(height, width)]).num_image_tokens
+        return int(count) + self.extra_tokens[Modality.IMAGE]
+
+    def _find_markers(self) -> dict[Modality, str]:
+        """Of the media that the processor takes and the chat template has a place for."""
+        takers = {
+            Modality.IMAGE: getattr(self.processor, "image_processor", None),
+            Modality.AUDIO: self.listener if has_av() else None,
+        }
+        markers = {}
+        for modality, taker in takers.items():
+            if taker and (marker := getattr(self.processor, f"{modality.lower()}_token", None)):
+                template = ChatTemplate(replace(self._own_format, markers={modality: str(marker)}))
+                with suppress(RequestError):
+                    template.write([("user", [Media(modality, b""), "A question"])])
+                    markers[modality] = str(marker)
+        return markers
+
+    def _named_tokens(self) -> dict[str, str]:
+        return {name: str(token) for name, token in self.tokenizer.special_tokens_map.items()}

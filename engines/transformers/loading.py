@@ -1,0 +1,103 @@
+"""Gets a checkpoint ready on the general path."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from sightserve.engines import processor
+from sightserve.engines.arrays import HOST, Arrays
+from sightserve.engines.devices import find_gpu
+from sightserve.engines.errors import StartupError
+from sightserve.engines.kv_memory import MIB, DeviceMemory, KVShape, plan_limits
+from sightserve.engines.memory import require_room
+from sightserve.engines.model_files import num_layer_weights
+from sightserve.engines.options import EngineOptions
+from sightserve.engines.preparation.paths import Gpu
+from sightserve.engines.prompt import Modality
+from sightserve.engines.runner import Traits
+from sightserve.engines.torch.networks import DTYPES
+from sightserve.engines.transformers import caches, proof
+from sightserve.engines.transformers.checkpoint import load_network, naming_missing_packages
+from sightserve.engines.transformers.family import GeneralFamily
+from sightserve.engines.transformers.intake import ProcessorIntake
+from sightserve.engines.transformers.runner import TransformersRunner
+from sightserve.engines.transformers.stepping import Stepper
+
+# Of a GPU's free memory. Caches that each grow by themselves leave gaps, and a bundle is read in one go.
+SHARE_OF_FREE_MEMORY = 0.6
+
+log = logging.getLogger(__name__)
+
+
+def load_general(folder: Path, options: EngineOptions) -> tuple[ProcessorIntake, TransformersRunner]:
+    transformers.logging.set_verbosity_error()  # its warnings are for programmers, and may quote a prompt
+    transformers.logging.disable_progress_bar()
+    family = GeneralFamily(folder)
+    if options.precision not in ("auto", *DTYPES):
+        raise StartupError(f"The general path runs fp32, bf16 and fp16, but not {options.precision}.")
+    gpu = find_gpu(options)
+    precision = _usual_precision(family, gpu) if options.precision == "auto" else options.precision
+    if not gpu:
+        require_room(num_layer_weights(folder) * DTYPES[precision].itemsize, precision)
+    arrays = _gpu_arrays(options) if gpu else HOST
+    model = load_network(folder, DTYPES[precision], torch.device("cuda" if gpu else "cpu"))
+    intake = ProcessorIntake(family, options.encoder_cache_mb * MIB)
+    with torch.inference_mode(), naming_missing_packages():
+        stepper = Stepper(model)
+        cases = {kind: proof.prove(family, intake, stepper, kind) for kind in (None, *family.modalities)}
+        can_batch = proof.can_batch(stepper, list(cases.values()))
+
+    token_bytes = max(caches.num_bytes(stepper.sample.cache) // len(stepper.sample.ids), 2)
+    for modality, case in cases.items():
+        if modality and case.bundle:
+            held = math.ceil(caches.num_bytes(case.state.cache) / token_bytes)
+            family.extra_tokens[modality] = max(held - len(case.state.ids), 0)
+            if modality == Modality.IMAGE:
+                family.usual_picture_tokens = case.bundle.num_media_tokens
+    memory = DeviceMemory(int(SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0]), True) if gpu else None
+    config = stepper.text_config
+    shape = KVShape(1, 1, token_bytes // 2, 1)
+    limits = plan_limits(options, shape, _context_length(config), config.hidden_size, memory)
+    traits = Traits(
+        f"transformers-{precision}",
+        stepper.vocab_size,
+        config.hidden_size,
+        limits,
+        can_reuse_prefix=stepper.can_cut,
+        encodes_by_tile=False,
+        arrays=arrays,
+        uses_gpu=bool(gpu),
+    )
+    log.info(
+        "Using the general path, with transformers' %s: answers %s, and prompts are %s",
+        type(model).__name__,
+        "share steps" if can_batch else "take turns",
+        "cached" if stepper.can_cut else "not cached",
+    )
+    return intake, TransformersRunner(stepper, traits, can_batch)
+
+
+def _usual_precision(family: GeneralFamily, gpu: Gpu | None) -> str:
+    """The checkpoint's own type where that is fast, since it then needs no check."""
+    stored = family.config.get("dtype") or family.config.get("torch_dtype")
+    if stored == "bfloat16" and (gpu.has_bf16 if gpu else processor.has_bf16()):
+        return "bf16"
+    return "fp16" if gpu and stored == "float16" else "fp32"
+
+
+def _gpu_arrays(options: EngineOptions) -> Arrays:
+    from sightserve.engines.torch.cuda.arrays import DeviceArrays
+    from sightserve.engines.torch.cuda.device import Device
+
+    return DeviceArrays(Device(options.kernels_dir))
+
+
+def _context_length(config: Any) -> int:
+    """Past its original length, LongRoPE would change a sequence's earlier keys and its neighbours'."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_long = rope.get("rope_type") == "longrope"
+    return int(rope["original_max_position_embeddings"] if is_long else config.max_position_embeddings)
