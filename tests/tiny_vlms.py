@@ -112,9 +112,7 @@ def gemma3():
 
 
 def mllama():
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(**trained()))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend = qwen_tokenizer().backend_tokenizer  # which splits words and lines as Llama's does
     names = "begin_of_text end_of_text start_header_id end_header_id eom_id eot_id python_tag image".split()
     backend.add_special_tokens([f"<|{name}|>" for name in names])
     tokenizer = transformers.TokenizersBackend(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sightserve.engines.chat_template import ChatTemplate
 from sightserve.engines.errors import StartupError
-from sightserve.engines.prompt import BREAK, Media, Modality, Prompt
+from sightserve.engines.prompt import BREAK, Media, Modality, Prompt, Text
 from sightserve.engines.runner import Row
 from sightserve.engines.tiles import Bundle, ids_of
 from sightserve.engines.transformers.family import GeneralFamily
@@ -37,7 +37,7 @@ def prove(
     family: GeneralFamily, intake: ProcessorIntake, stepper: Stepper, modality: Modality | None
 ) -> Case:
     prompt = _prompt(family, modality)
-    text = "".join(piece.text for piece in intake.with_markers(prompt)).replace(BREAK, "")
+    text = "".join(piece.text for piece in intake.with_markers(prompt))
     media = intake.decode(prompt, lambda: True)
     inputs = family.processor(
         text=[text], add_special_tokens=family.is_document(text), return_tensors="pt", **media
@@ -88,7 +88,13 @@ def _unlike_generate(reason: str) -> StartupError:
 def _prompt(family: GeneralFamily, modality: Modality | None) -> Prompt:
     makers: dict[Modality, Callable[[], bytes]] = {Modality.IMAGE: _picture, Modality.AUDIO: _sound}
     media = [Media(modality, makers[modality]())] if modality else []
-    return ChatTemplate(family.chat_format()).write([("user", [*media, "Say what this is, in a few words."])])
+    prompt = ChatTemplate(family.chat_format()).write(
+        [("user", [*media, "Say what this is, in a few words."])]
+    )
+    # transformers knows nothing of breaks.
+    return Prompt.join(
+        [p if isinstance(p, Media) else Text(p.text.replace(BREAK, ""), p.typed) for p in prompt.pieces()]
+    )
 
 
 def _picture() -> bytes:
