@@ -1,7 +1,6 @@
 """All the work on a request that can be done, and can fail, before it joins the step loop."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from sightserve.engines.contract import Accepted, ModelInfo, RawPrompt, Request
 from sightserve.engines.decoding.choice import Choice, start_choices
@@ -43,8 +42,7 @@ class Intake:
         if not total:
             raise RequestError("The prompt is empty.", param)
         self._check_length(total - in_images, in_images + prompt.extra_tokens, param)
-        writing = replace(self._writing, context_length=self._writing.context_length - prompt.extra_tokens)
-        return Accepted(total, in_images), start_choices(request, prompt, writing)
+        return Accepted(total, in_images), start_choices(request, prompt, self._writing)
 
     def _tokenise(self, prompt: Prompt, scope: str, is_wanted: Callable[[], bool]) -> TokenisedPrompt:
         vocabulary = self._writing.vocabulary

@@ -12,7 +12,7 @@ from sightserve.engines.decoding.opening import Writing
 from sightserve.engines.decoding.step_loop import StepLoop
 from sightserve.engines.prompt import Prompt
 from sightserve.engines.runner import Limits, Traits
-from sightserve.engines.tiles import PixelScale, Span, Tile, TokenisedPrompt
+from sightserve.engines.tiles import Bundle, PixelScale, Span, Tile, TokenisedPrompt
 from sightserve.engines.torch.cuda.pages import Pages
 
 VOCAB_SIZE, TILE_ROWS = 49280, 4
@@ -52,8 +52,16 @@ def prompt_of(*items):
     return prompt
 
 
+def bundled(shade, *token_ids):
+    """Five positions that only the runner can open, with room for more in its cache, and then tokens."""
+    bundle = Bundle(5, 3, shade, lambda: {"context": [-shade - 0.5] * 5})
+    return TokenisedPrompt([bytes([shade]), 100, *[bytes([shade])] * 3, *token_ids], bundle=bundle)
+
+
 def context_of(prompt):
     context = list(prompt.tokens)
+    if prompt.bundle:
+        context[: prompt.bundle.length] = prompt.bundle.inputs()["context"]
     for span in prompt.spans:
         rows = np.concatenate([embeddings_of(tile) for tile in span.tiles])[span.rows]
         context[span.start : span.end] = rows.ravel().tolist()
@@ -67,7 +75,7 @@ def greedy(count, **fields):
 
 def plain_answer(script, prompt, count, context_length, short_rope_limit):
     context, tokens = context_of(prompt), []
-    while len(tokens) < count and len(context) < context_length:
+    while len(tokens) < count and len(context) + prompt.extra_tokens < context_length:
         tokens.append(int(script(context, len(context) > (short_rope_limit or 1e9)).argmax()))
         context.append(tokens[-1])
     return tokens
@@ -79,6 +87,7 @@ class ScriptedRunner:
         self.script = script
         self.slots = [[] for _ in range(limits.num_slots)]
         self.long_rope = [False] * limits.num_slots
+        self.extra_tokens = [0] * limits.num_slots
         self.steps, self.encoded = [], []
         self._pages = Pages(limits)  # to see that whatever is planned would fit the pool of a GPU
 
@@ -91,18 +100,21 @@ class ScriptedRunner:
         assert length <= len(self.slots[source]) and (self.traits.can_reuse_prefix or not length)
         self._pages.keep(slot, source, length)
         self.slots[slot], self.long_rope[slot] = self.slots[source][:length], self.long_rope[source]
+        self.extra_tokens[slot] = length and self.extra_tokens[source]
 
     def run(self, rows):
         limits, logits = self.traits.limits, {}
         self.steps.append(rows)
-        assert not self.traits.can_chunk or sum(len(row.token_ids) for row in rows) <= limits.step_tokens
+        num_tokens = sum(len(row.token_ids) for row in rows if not row.bundle)
+        assert not self.traits.can_chunk or num_tokens <= limits.step_tokens
         for row in rows:
             held = self.slots[row.slot]
             assert row.slot not in logits and 0 <= len(held) - row.start <= self.traits.cheap_tokens
             del held[row.start :]  # wrong drafts
             assert not held or row.long_rope == self.long_rope[row.slot]
             assert self.traits.gives_all_logits or row.num_logits <= 1
-            held += row.token_ids
+            held += row.bundle.inputs()["context"] if row.bundle else row.token_ids
+            self.extra_tokens[row.slot] += row.bundle.extra_tokens if row.bundle else 0
             self._pages.make_writable(row.slot, row.start, row.end)
             self.long_rope[row.slot] = row.long_rope
             for offset, embeddings in row.media:
@@ -110,7 +122,8 @@ class ScriptedRunner:
             assert len(held) == row.end <= limits.context_length
             ends = range(row.end - row.num_logits + 1, row.end + 1)
             logits[row.slot] = np.array([self.script(held[:end], row.long_rope) for end in ends])
-        assert sum(map(len, self.slots)) <= limits.kv_tokens + limits.num_slots * self.traits.cheap_tokens
+        in_use = sum(map(len, self.slots)) + sum(self.extra_tokens)
+        assert in_use <= limits.kv_tokens + limits.num_slots * self.traits.cheap_tokens
         return logits
 
 

@@ -67,9 +67,9 @@ def written(messages, convert):
     return [message | {"content": list(map(convert, message["content"]))} for message in messages]
 
 
-def ask(server, messages, **options):
+def ask(server, messages, salt="shared", **options):
     options = {"max_tokens": COUNT, "logprobs": True} | options
-    return server.ask(written(messages, for_server), {"ignore_eos": True}, **options)
+    return server.ask(written(messages, for_server), {"ignore_eos": True, "cache_salt": salt}, **options)
 
 
 def assert_same(reply, reference, messages, tolerance=2e-4):
@@ -109,9 +109,8 @@ def test_answers_among_others_are_those_of_generate(served):
 
 def test_answers_alone_are_those_of_generate(served):
     server, reference = served
-    conversations = [[user("Alone: ", *messages[0]["content"]), *messages[1:]] for messages in CONVERSATIONS]
-    replies = [ask(server, messages) for messages in conversations]
-    for reply, messages in zip(replies, conversations, strict=True):
+    replies = [ask(server, messages, salt=str(n)) for n, messages in enumerate(CONVERSATIONS)]
+    for reply, messages in zip(replies, CONVERSATIONS, strict=True):
         assert_same(reply, reference, messages)
     assert logprobs(replies[0]) != pytest.approx(logprobs(replies[1]), abs=0.01)  # the pictures matter
 

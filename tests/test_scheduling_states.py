@@ -14,6 +14,7 @@ from scripted import (
     TILE_BYTES,
     Bench,
     ScriptedRunner,
+    bundled,
     context_of,
     greedy,
     logits_after,
@@ -28,6 +29,11 @@ from sightserve.engines.runner import Limits
 CONTEXT = 64
 BAD_TOKEN, BAD_SHADE = 7, 9
 ITEMS = st.lists(st.sampled_from([100, 100, 101, (1,), (2,), (1, 3), (4, 4)]), min_size=1, max_size=7)
+PROMPTS = ITEMS.map(lambda items: prompt_of(*items)) | st.builds(
+    lambda shade, rest: bundled(shade, *rest),
+    st.sampled_from([0, 30]),
+    st.lists(st.integers(100, 101), max_size=3),
+)
 LIMITS = st.builds(
     Limits,
     st.integers(1, 8),
@@ -78,15 +84,14 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler = self.bench.loop._scheduler
 
     @rule(
-        items=ITEMS,
+        prompt=PROMPTS,
         count=st.integers(1, 24),
         choices=st.sampled_from([1, 1, 3, 6]),
         scope=st.sampled_from("aab"),
         priority=st.integers(-1, 1),
         is_background=st.booleans(),
     )
-    def arrive(self, items, count, choices, scope, priority, is_background):
-        prompt = prompt_of(*items)
+    def arrive(self, prompt, count, choices, scope, priority, is_background):
         fields = {"cache_scope": scope, "priority": priority, "is_background": is_background}
         request_id = self.bench.add(prompt, **greedy(count, num_choices=choices, **fields))
         tokens = plain_answer(self.runner.script, prompt, count, CONTEXT, self.runner.traits.short_rope_limit)

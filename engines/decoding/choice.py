@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Generator
+from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 from sightserve.engines.arrays import Array
@@ -23,6 +24,7 @@ Drawing: TypeAlias = Generator[Draw, int, Result]
 
 def start_choices(request: Request, prompt: TokenisedPrompt, writing: Writing) -> list["Choice"]:
     opening = Opening.of(request, prompt, writing)
+    writing = replace(writing, context_length=writing.context_length - prompt.extra_tokens)
     return [Choice(request, index, opening, writing) for index in range(request.num_choices)]
 
 
