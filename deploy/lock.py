@@ -9,6 +9,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 # Each lock's extras. The Dockerfile names one after its target and EXTRAS.
 LOCKS = {"cpu": ["cpu"], "cpu-ray": ["cpu", "ray"], "cuda": ["gpu"], "cuda-ray": ["gpu", "ray"]}
+IN_EVERY_IMAGE = ["media"]
 PYTHON, PLATFORM = "3.11", "x86_64-manylinux_2_36"  # the base image's
 TORCH_WHEELS = os.environ.get("TORCH_WHEELS", "https://download.pytorch.org/whl/cpu/torch/")
 
@@ -17,7 +18,7 @@ def requirements(extras: list[str]) -> list[str]:
     """With the build's own, so that an image fetches nothing unpinned."""
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     project = settings["project"]
-    optional = [line for extra in extras for line in project["optional-dependencies"][extra]]
+    optional = [line for extra in extras + IN_EVERY_IMAGE for line in project["optional-dependencies"][extra]]
     return sorted([*settings["build-system"]["requires"], *project["dependencies"], *optional])
 
 
