@@ -46,10 +46,10 @@ with atheris.instrument_imports(include=["sightserve", "httpx", "PIL", "python_m
     from sightserve.server.batches import lines
     from sightserve.server.bounded_json import JsonError, read_json
     from sightserve.server.chat import forms
-    from sightserve.server.documents import orders, pages
+    from sightserve.server.documents import kinds, orders, pages
     from sightserve.server.exchange import Exchange
     from sightserve.server.extract import csv_format, jsonl_format, rows, schema
-    from sightserve.server.generation import confidence, descriptions, jobs, media, prompting
+    from sightserve.server.generation import confidence, descriptions, jobs, prompting, reading
     from sightserve.server.keys import Keys
     from sightserve.server.settings import Settings
     from sightserve.server.storage import uploads
@@ -217,7 +217,7 @@ def batch_lines(data):
 
 @target(b"data:image/png;base64,aGk%2B-_\n8=", b"aGk=")
 def data_url(data):
-    media._decode(text_of(data))
+    reading._decode(text_of(data))
 
 
 @target(
@@ -335,8 +335,8 @@ def stand_ins(data):
     file_of("TIFF", compression="tiff_lzw", save_all=True, append_images=[Image.new("P", (2, 2))]),
 )
 def tiff(data):
-    if orders.kind_of(data) == "TIFF":
-        pages.pages_for(orders.Order("draw", data, "low"))
+    if kinds.kind_of(data) == "TIFF":
+        pages.pages_for(orders.Order("draw", "TIFF", data, "low"))
 
 
 @target(*map(file_of, pictures.FORMATS), file_of("PNG", "I;16", transparency=3), file_of("JPEG", "CMYK"))

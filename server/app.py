@@ -20,6 +20,7 @@ from sightserve.server.documents import previews
 from sightserve.server.documents.drawing import Drawing
 from sightserve.server.errors import handle_errors
 from sightserve.server.generation.media import MediaLoader
+from sightserve.server.generation.modalities import Modalities
 from sightserve.server.keys import Keys
 from sightserve.server.metrics import Metrics
 from sightserve.server.request_log import RequestLog
@@ -62,5 +63,5 @@ def create_app(engine: Engine, settings: Settings) -> ASGIApp:
     app.include_router(generating.router(service))
     app.include_router(file_routes.router(files))
     app.include_router(batch_routes.router(batches, keeper, service.model))
-    app.include_router(previews.router(drawing))
+    app.include_router(previews.router(drawing, Modalities(engine.info)))
     return RequestLog(Gate(app, keys, settings.allow_host), admission, metrics)

@@ -8,6 +8,7 @@ from prometheus_client import generate_latest
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from typing_extensions import TypedDict
 
+from sightserve.server.generation.modalities import Modalities
 from sightserve.server.service import Service
 
 METRICS_TYPE = "text/plain; version=0.0.4"
@@ -35,7 +36,7 @@ def router(service: Service) -> APIRouter:
         "created": int(time.time()),
         "owned_by": "sightserve",
         "max_model_len": info.context_length,
-        "architecture": {"input_modalities": ["text", *sorted(kind.lower() for kind in info.modalities)]},
+        "architecture": {"input_modalities": Modalities(info).names()},
     }
 
     @routes.get("/health")

@@ -9,7 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 JsonObject = dict[str, Any]
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # or each wrong item would cost an error object
-MEDIA_KEYS = "attachments file files image image_url images input_audio video_url".split()
+MEDIA_KEYS = (
+    "attachments audio_url audios file files image image_url images input_audio video video_url videos"
+).split()
 
 
 class Wire(BaseModel):
@@ -40,9 +42,7 @@ class WithoutMedia(Wire):
     def _refuse_media(cls, data: Any) -> Any:
         for key in MEDIA_KEYS:
             if isinstance(data, dict) and data.get(key):
-                raise ValueError(
-                    f"'{key}' is not read here. Send each picture as a part of a message's content"
-                )
+                raise ValueError(f"'{key}' is not read here. Send each file as a part of a message's content")
         return data
 
 

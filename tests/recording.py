@@ -31,3 +31,40 @@ def sound(kind, codec, seconds=3, rate=48000, picture_codec=None):
         frame.rate = rate
         container.mux(track.encode(frame) + track.encode())
     return file.getvalue()
+
+
+class Pipe(io.BytesIO):
+    """A writer cannot go back in it to state a length or an index, as a browser's recorder cannot."""
+
+    def seekable(self):
+        return False
+
+
+def numbered(number, size=(64, 32)):
+    """Shows its number in binary as eight stripes, over a red band at the bottom left."""
+    width, height = size
+    pixels = np.zeros((height, width, 3), np.uint8)
+    pixels[: height // 2] = 255 * (number >> (np.arange(width) * 8 // width) & 1)[:, None]
+    pixels[height // 2 :, : width // 2, 0] = 255
+    return pixels
+
+
+def number_in(picture):
+    stripes = np.asarray(picture.convert("L").resize((32, 8)))[1, 2::4]
+    return sum(int(shade > 127) << bit for bit, shade in enumerate(stripes))
+
+
+def video(kind="mp4", codec="libx264", tenths=range(40), file=None, size=(64, 32), prepare=None, **options):
+    """Each frame shows the tenth of a second at which it starts."""
+    file = file or io.BytesIO()
+    with av.open(file, "w", format=kind, container_options=options.pop("layout", {})) as container:
+        pixels = options.pop("pix_fmt", "yuv420p")
+        track = container.add_stream(codec, 10, options, width=size[0], height=size[1], pix_fmt=pixels)
+        if prepare:
+            prepare(track)
+        for tenth in tenths:
+            frame = av.VideoFrame.from_ndarray(numbered(tenth, size))
+            frame.pts = tenth
+            container.mux(track.encode(frame))
+        container.mux(track.encode())
+    return file.getvalue()

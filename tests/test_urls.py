@@ -18,7 +18,7 @@ from puppet import Puppet
 from serving import file, file_bytes, image, noise
 
 from sightserve.engines.errors import RequestError
-from sightserve.server.generation import media
+from sightserve.server.generation import reading
 from sightserve.server.settings import Settings
 from sightserve.server.urls import fetching
 from sightserve.server.urls.fetching import Fetcher
@@ -358,7 +358,7 @@ def test_chats_forms_and_batches_refuse_alike(fetching_puppet, site):
     ],
 )
 def test_the_urls_of_one_request_share_caps(fetching_puppet, site, monkeypatch, cap, value, path, code):
-    monkeypatch.setattr(media, cap, value)
+    monkeypatch.setattr(reading, cap, value)
     with pytest.raises(openai.BadRequestError, match="of one request") as caught:
         fetching_puppet.ask([linked(f"{site.url}/{path}")] * 2)
     assert caught.value.code == code

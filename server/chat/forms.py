@@ -23,7 +23,11 @@ MEDIA_TYPE = "multipart/form-data"
 MAX_FIELDS = 1000
 OWN_FIELDS: dict[str, JsonObject] = {
     "image": {"type": "array", "items": {"type": "string", "format": "binary"}},
-    "file": {"type": "string", "format": "binary", "description": "The same as `image`. Both take PDFs."},
+    "file": {
+        "type": "string",
+        "format": "binary",
+        "description": "As `image`: also PDFs, video, sound",
+    },
     "prompt": {"type": "string", "examples": ["What is in this picture?"]},
     "system": {"type": "string", "examples": [""]},
     "schema": {"type": "string", "format": "binary", "description": "A JSON schema for the answer"},
@@ -71,7 +75,7 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
         if value == "" and name != "guided_whitespace_pattern":  # a box left empty
             continue
         if name in ("image", "file"):
-            parts.append({"type": "image_url", "image_url": {"url": _url(name, value)}})
+            parts.append(_media_part(name, value))
         elif name == "prompt":
             parts.append({"type": "text", "text": _read(name, value)})
         elif name == "stop":
@@ -86,7 +90,8 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
     if (detail := body.pop("detail", "auto")) not in get_args(Detail):
         raise RequestError(f"'detail' must be one of {', '.join(get_args(Detail))}.", "detail")
     for part in parts:
-        part.get("image_url", {})["detail"] = detail
+        if part["type"] != "text":
+            part[part["type"]]["detail"] = detail
     if "schema" in body:
         if not isinstance(schema := body.pop("schema"), dict) or "response_format" in body:
             raise RequestError("'schema' must be a JSON object, and the only constraint.", "schema")
@@ -95,12 +100,12 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
     return body | {"messages": [*system, {"role": "user", "content": parts}]}
 
 
-def _url(name: str, image: str | bytes) -> str:
-    if isinstance(image, bytes):
-        return f"data:;base64,{base64.b64encode(image).decode()}"
-    if ":" not in image[:8]:
+def _media_part(name: str, value: str | bytes) -> JsonObject:
+    if isinstance(value, bytes):
+        return {"type": "file", "file": {"file_data": f"data:;base64,{base64.b64encode(value).decode()}"}}
+    if ":" not in value[:8]:
         raise RequestError(f"'{name}' must be a file. With curl, put @ before its name.", name)
-    return image
+    return {"type": "image_url", "image_url": {"url": value}}
 
 
 def _read(name: str, value: str | bytes) -> Any:

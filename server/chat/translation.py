@@ -1,12 +1,15 @@
 """A chat request to a brief."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from sightserve.engines.contract import Start
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Modality
 from sightserve.server.chat import wire
 from sightserve.server.generation.constraints import constraint_of
 from sightserve.server.generation.jobs import Brief
-from sightserve.server.generation.messages import Conversation, MediaPart, Message, file_part
+from sightserve.server.generation.messages import Conversation, MediaPart, Message, named_part, video_parts
 from sightserve.server.generation.requests import blank_request
 from sightserve.server.tools.toolbox import Call, Selection, toolbox_of
 
@@ -60,7 +63,9 @@ def _message(message: wire.ChatMessage, param: str) -> Message:
             raise RequestError("Only an assistant calls tools.", f"{param}.tool_calls")
         if message.content is None:
             raise RequestError(f"A {message.role} message needs content.", f"{param}.content")
-    parts = [_part(part, f"{param}.content[{i}]") for i, part in enumerate(message.content or [])]
+    parts: list[str | MediaPart] = []
+    for index, part in enumerate(message.content or []):
+        parts += _parts(part, f"{param}.content[{index}]")
     parts += [message.refusal] if message.refusal else []
     match message.role:
         case "tool" | "function":
@@ -71,19 +76,24 @@ def _message(message: wire.ChatMessage, param: str) -> Message:
             return Message(role, parts, calls)
 
 
-def _part(part: wire.Part, param: str) -> str | MediaPart:
+def _parts(part: wire.Part, param: str) -> Sequence[str | MediaPart]:
     match part:
         case wire.TextPart():
-            return part.text
+            return [part.text]
         case wire.RefusalPart():
-            return part.refusal
+            return [part.refusal]
         case wire.ImagePart():
-            return MediaPart(Modality.IMAGE_URL, part.image_url.url, param, part.image_url.detail)
+            return [MediaPart(Modality.IMAGE_URL, part.image_url.url, param, part.image_url.detail)]
         case wire.FilePart(file=file):
-            return file_part(param, file.detail, file_data=file.file_data, file_id=file.file_id)
-        case wire.VideoPart():
-            return MediaPart(Modality.VIDEO_URL, part.video_url.url, param)
+            return [file_part(file, param)]
+        case wire.VideoPart(video_url=video):
+            return video_parts(video.url, param, video.detail, video.num_frames)
         case wire.AudioUrlPart():
-            return MediaPart(Modality.AUDIO_URL, part.audio_url.url, param)
+            return [MediaPart(Modality.AUDIO_URL, part.audio_url.url, param)]
         case wire.AudioPart():
-            return MediaPart(Modality.AUDIO, part.input_audio.data, param)
+            return [MediaPart(Modality.AUDIO, part.input_audio.data, param)]
+
+
+def file_part(file: wire.FileSource, param: str, **more_fields: str | None) -> MediaPart:
+    fields = {"file_data": file.file_data, "file_id": file.file_id, **more_fields}
+    return replace(named_part(param, None, fields, file.detail), num_frames=file.num_frames)

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from sightserve.engines.prompt import Detail
+from sightserve.server.documents.orders import MAX_FRAMES
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
 from sightserve.server.wire import Exact, Many, Wire, WithoutMedia, refused, string_as
@@ -15,7 +16,15 @@ class Location(Wire):
     detail: Detail = "auto"
 
 
+NumFrames = Annotated[int | None, Field(ge=1, le=MAX_FRAMES, description="To sample from a video")]
+
+
+class VideoLocation(Location):
+    num_frames: NumFrames = None
+
+
 Url = Annotated[Location, string_as(lambda url: {"url": url}, str | Location)]
+VideoUrl = Annotated[VideoLocation, string_as(lambda url: {"url": url}, str | VideoLocation)]
 
 
 class TextPart(WithoutMedia):
@@ -34,9 +43,12 @@ class ImagePart(Wire):
 
 
 class FileSource(Wire):
-    file_data: str | None = Field(None, description="A PDF or a picture, as base64 or a `data:` URL")
+    file_data: str | None = Field(
+        None, description="A PDF, picture, video or sound, as base64 or a `data:` URL"
+    )
     file_id: str | None = None
     detail: Detail = "auto"
+    num_frames: NumFrames = None
 
 
 class FilePart(Wire):
@@ -46,7 +58,7 @@ class FilePart(Wire):
 
 class VideoPart(Wire):
     type: Literal["video_url"]
-    video_url: Url
+    video_url: VideoUrl
 
 
 class AudioUrlPart(Wire):
@@ -56,6 +68,14 @@ class AudioUrlPart(Wire):
 
 class InlineAudio(Wire):
     data: str
+    format: str = Field("", description="The bytes decide, so it only has to be a format with a header")
+
+    @field_validator("format")
+    @classmethod
+    def _has_header(cls, name: str) -> str:
+        if name.lower().startswith(("pcm", "g711")):
+            raise ValueError("Bare samples do not tell their rate. Send a WAV file")
+        return name
 
 
 class AudioPart(Wire):

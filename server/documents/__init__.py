@@ -1,1 +1,1 @@
-"""PDFs and TIFFs, whose pages become pictures in processes that may crash or hang without harm."""
+"""PDFs, TIFFs and videos, which become pictures in processes that may crash or hang without harm."""

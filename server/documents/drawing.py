@@ -11,20 +11,29 @@ from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail
 from sightserve.engines.recent import Recent
 from sightserve.engines.sandbox import Died, Sandbox
-from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, Task, carry_out, kind_of
+from sightserve.server.documents.kinds import Kind
+from sightserve.server.documents.orders import (
+    SECONDS_PER_PAGE,
+    SECONDS_PER_VIDEO,
+    Order,
+    Pages,
+    Task,
+    carry_out,
+)
 
 MAX_PROCESSES = usable_cores() + 2  # some to spare, for while others hang
 CACHE_BYTES = 64 << 20
 
 
 class Document(NamedTuple):
+    kind: Kind
     data: bytes
     detail: Detail
     key: Hashable
 
     @classmethod
-    def of(cls, data: bytes, detail: Detail, cache_scope: str) -> "Document":
-        return cls(data, detail, (cache_scope, detail, hashlib.sha256(data).digest()))
+    def of(cls, kind: Kind, data: bytes, detail: Detail, cache_scope: str) -> "Document":
+        return cls(kind, data, detail, (cache_scope, kind, detail, hashlib.sha256(data).digest()))
 
 
 class Drawing:
@@ -32,9 +41,10 @@ class Drawing:
         self._sandbox = Sandbox(MAX_PROCESSES)
         self._recent = Recent[Pages](CACHE_BYTES)
 
-    async def remembered(self, task: Task, document: Document) -> Pages:
-        key = task, document.key
-        pages = self._recent.get(key) or await self.carry_out(Order(task, document.data, document.detail))
+    async def remembered(self, task: Task, document: Document, num_frames: int = 0) -> Pages:
+        key = task, document.key, num_frames
+        order = Order(task, document.kind, document.data, document.detail, num_frames)
+        pages = self._recent.get(key) or await self.carry_out(order)
         self._recent.put(key, pages, sum(map(len, pages.files)) + 1000 * len(pages.sizes))
         return pages
 
@@ -52,8 +62,10 @@ class Drawing:
 
 
 def _blame(order: Order, death: Died) -> RequestError:
-    if death.ran_out_of_time:
-        message = f"A page of the {kind_of(order.data)} takes more than {SECONDS_PER_PAGE} seconds to draw."
+    if not death.ran_out_of_time:
+        message = f"The {order.kind} is damaged, or needs too much memory to draw."
+    elif order.kind == "video":
+        message = f"The video takes more than {SECONDS_PER_VIDEO} seconds to decode. Shorten or shrink it."
     else:
-        message = f"The {kind_of(order.data)} is damaged, or needs too much memory to draw."
-    return RequestError(message, code="invalid_document")
+        message = f"A page of the {order.kind} takes more than {SECONDS_PER_PAGE} seconds to draw."
+    return RequestError(message, code="video_parse_error" if order.kind == "video" else "invalid_document")

@@ -10,7 +10,7 @@ from sightserve.engines.errors import RequestError
 from sightserve.engines.pictures import open_picture
 from sightserve.engines.prompt import Size
 from sightserve.engines.sandbox import allow
-from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages, kind_of
+from sightserve.server.documents.orders import SECONDS_PER_PAGE, Order, Pages
 from sightserve.server.documents.pdf import Pdf
 from sightserve.server.documents.tiff import Tiff
 
@@ -29,7 +29,7 @@ class Paged(Protocol):
 
 
 def pages_for(order: Order) -> Pages:
-    if (kind := kind_of(order.data)) == "picture":
+    if (kind := order.kind) not in ("PDF", "TIFF"):
         picture = open_picture(order.data, "The file")
         return Pages([picture.size], [_preview(picture)])
     try:
@@ -55,7 +55,7 @@ def _pages(document: Paged, order: Order) -> Pages:
         picture = document.picture(index)
         allow(SECONDS_PER_PAGE)
         pages.files.append(
-            _preview(picture) if order.task == "preview" else _saved(picture, kind, compress_level=1)
+            _preview(picture) if order.task == "preview" else saved(picture, kind, compress_level=1)
         )
         if sum(map(len, pages.files)) > MAX_DRAWN_BYTES:
             message = f"The pages come to more than {MAX_DRAWN_BYTES >> 20} MB as pictures. Split the file."
@@ -65,9 +65,9 @@ def _pages(document: Paged, order: Order) -> Pages:
 
 def _preview(picture: Image.Image) -> bytes:
     picture.thumbnail(PREVIEW_SIZE)
-    return _saved(picture, "JPEG", quality=85)
+    return saved(picture, "JPEG", quality=85)
 
 
-def _saved(picture: Image.Image, kind: str, **options: int) -> bytes:
+def saved(picture: Image.Image, kind: str, **options: int) -> bytes:
     picture.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()

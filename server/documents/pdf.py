@@ -9,10 +9,8 @@ from pypdfium2 import raw
 
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail, Size
+from sightserve.server.documents.orders import long_side
 
-# Pixels on the long side. Scanning apps state any size for their paper, so a fixed DPI would not do.
-LONG_SIDE = 2048
-LONG_SIDE_IF_LOW = 1024
 SCREEN_SCALE = 96 / 72  # pixels to a point when a viewer shows a page at 100%
 _OBJECT_START = re.compile(rb"\d \d{1,5} obj\b")
 
@@ -55,7 +53,7 @@ class Pdf:
         self._document.close()
 
     def _scale(self, index: int) -> float:
-        pixels = LONG_SIDE_IF_LOW if self._detail == "low" else LONG_SIDE
+        """Scanning apps state any size for their paper, so a fixed DPI would not do."""
         # A hair short, since sizes are rounded up.
-        scale: float = (pixels - 1e-3) / max(self._document.get_page_size(index))
+        scale: float = (long_side(self._detail) - 1e-3) / max(self._document.get_page_size(index))
         return min(scale, SCREEN_SCALE) if self._detail == "original" else scale

@@ -4,18 +4,24 @@ import base64
 
 from fastapi import APIRouter, Request
 
+from sightserve.engines.prompt import Modality
 from sightserve.server.bodies import bounded
 from sightserve.server.documents.drawing import Drawing
+from sightserve.server.documents.kinds import kind_of
 from sightserve.server.documents.orders import Order
+from sightserve.server.generation.modalities import Modalities
 from sightserve.server.wire import JsonObject
 
 
-def router(drawing: Drawing) -> APIRouter:
+def router(drawing: Drawing, modalities: Modalities) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.post("/playground/preview")
     async def preview(http: Request) -> JsonObject:
-        pages = await drawing.carry_out(Order("preview", await bounded(http).body(), "low"))
+        data = await bounded(http).body()
+        if (kind := kind_of(data)) == "video":
+            modalities.check(Modality.VIDEO)
+        pages = await drawing.carry_out(Order("preview", kind, data, "low"))
         urls = [f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in pages.files]
         return {"pages": len(pages.sizes), "previews": urls}
 

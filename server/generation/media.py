@@ -1,119 +1,92 @@
-"""Media parts to bytes, and documents to their pages."""
+"""Media parts to what an engine takes: documents to their pages, and videos to frames."""
 
 import asyncio
-import base64
-import re
-import string
 from bisect import bisect_left
 from itertools import accumulate
 
 from sightserve.engines.contract import ModelInfo
 from sightserve.engines.errors import RequestError
-from sightserve.engines.prompt import Media, Modality
-from sightserve.server.admission import Ticket
+from sightserve.engines.prompt import Media, Modality, Size
 from sightserve.server.documents.drawing import Document, Drawing
-from sightserve.server.documents.orders import kind_of
-from sightserve.server.errors import blaming
+from sightserve.server.documents.kinds import Kind, kind_of
 from sightserve.server.exchange import Exchange
-from sightserve.server.generation.messages import Loaded, MediaPart, Message
+from sightserve.server.generation import frames
+from sightserve.server.generation.messages import MAX_PARTS, Loaded, MediaPart, Message
+from sightserve.server.generation.modalities import Modalities
+from sightserve.server.generation.reading import Allowance, Reader, blaming_part
 from sightserve.server.storage.files import Files
 from sightserve.server.urls.fetching import Fetcher
 
-MAX_PARTS = 500
-MAX_NAMED_BYTES = 512 << 20  # by ids and URLs in one request, since a short name stands for any amount
 MAX_DRAWN_BYTES = 1 << 30
-FETCHES_AT_ONCE = 4
-READING_SECONDS = 300  # for one request, whose many slow URLs could otherwise hold its place for an hour
-# Encoders wrap lines, escape symbols and use the alphabet for URLs.
-_ESCAPES = {f"%{code:02{case}}".encode(): bytes([code]) for code in b"+/=\r\n " for case in "xX"}
-_USUAL_ALPHABET = bytes.maketrans(b"-_", b"+/")
-_DATA_URL_HEADER = re.compile(r"\s{0,1000}data:[^,]{0,1000}base64\s{0,1000},", re.IGNORECASE)
-
-
-class Allowance:
-    """Counts bytes against one request's limit, and against the queue."""
-
-    def __init__(self, most: int, subject: str, ticket: Ticket) -> None:
-        self._room, self._ticket = most, ticket
-        self._excess = f"The {subject} of one request may come to {most >> 20} MB at most."
-
-    def charge(self, num_bytes: int) -> None:
-        self._room -= num_bytes
-        if self._room < 0:
-            raise RequestError(self._excess, code="image_file_too_large")
-        self._ticket.take(num_bytes=num_bytes)
+# To guess what is left for videos, since only the engine counts text and pictures.
+CHARACTERS_PER_TOKEN, GUESSED_PICTURE = 3, (1024, 1024)
+_MODALITIES: dict[Kind, Modality] = {"sound": Modality.AUDIO, "video": Modality.VIDEO}
 
 
 class MediaLoader:
     def __init__(self, info: ModelInfo, files: Files, drawing: Drawing, fetcher: Fetcher) -> None:
-        self._info, self._files, self._drawing, self._fetcher = info, files, drawing, fetcher
+        self._info, self._drawing = info, drawing
+        self._modalities, self._reader = Modalities(info), Reader(files, fetcher)
 
     async def load(self, messages: list[Message], cache_scope: str, exchange: Exchange) -> Loaded:
         parts = [part for message in messages for part in message.parts if isinstance(part, MediaPart)]
         if not parts:
             return {}
         self._check(parts)
-        contents = await self._read(parts, exchange)
-        documents = {
-            part: await asyncio.to_thread(Document.of, data, part.detail, cache_scope)
-            for part, data in contents.items()
-            if part.modality.resolved != Modality.AUDIO and kind_of(data) != "picture"
-        }
-        room = self._info.context_length
-        for part, document in documents.items():  # all are measured first, so that none is drawn in vain
-            with blaming({"": part.param}):
-                room -= await self._count_tokens(document, room)
-        files = {part: [data] for part, data in contents.items()}
-        allowance = Allowance(MAX_DRAWN_BYTES, "drawn pages", exchange.ticket)
+        loaded: Loaded = {}
+        documents: dict[MediaPart, Document] = {}
+        for part, data in (await self._reader.read(parts, exchange)).items():
+            kind = _kind(part, data)
+            self._modalities.check(_modality(kind), part.param)
+            if kind in ("picture", "sound"):
+                loaded[part] = [Media(_modality(kind), data, part.detail)]
+            else:
+                detail = frames.frame_detail(part.detail) if kind == "video" else part.detail
+                documents[part] = await asyncio.to_thread(Document.of, kind, data, detail, cache_scope)
+        # All are measured first, so that none is drawn in vain.
+        counts = await self._measure(documents, self._guess_tokens(messages, loaded) if documents else 0)
+        allowance = Allowance(MAX_DRAWN_BYTES, "drawn pages and frames", exchange.ticket)
         for part, document in documents.items():
-            with blaming({"": part.param}):
-                files[part] = (await self._drawing.remembered("draw", document)).files
-                allowance.charge(sum(map(len, files[part])))
-        return {
-            part: [Media(part.modality.resolved, file, part.detail) for file in files[part]] for part in parts
-        }
+            with blaming_part(part, _modality(document.kind)):
+                pages = await self._drawing.remembered("draw", document, counts.get(part, 0))
+                allowance.charge(sum(map(len, pages.files)))
+            if document.kind == "video":
+                loaded[part] = frames.captioned(pages, document.detail)
+            else:
+                loaded[part] = [Media(Modality.IMAGE, file, document.detail) for file in pages.files]
+        return loaded
 
     def _check(self, parts: list[MediaPart]) -> None:
         if len(parts) > MAX_PARTS:
             message = f"A request may have {MAX_PARTS} pictures and files at most."
             raise RequestError(message, parts[MAX_PARTS].param, "too_many_images")
         for part in parts:
-            if part.modality.resolved not in self._info.modalities:
-                raise RequestError(f"This model takes no {part.modality.resolved.lower()} input.", part.param)
+            if not part.is_any_file:
+                self._modalities.check(part.modality.resolved, part.param)
 
-    async def _read(self, parts: list[MediaPart], exchange: Exchange) -> dict[MediaPart, bytes]:
-        allowance = Allowance(MAX_NAMED_BYTES, "files", exchange.ticket)
-        turns = asyncio.Semaphore(FETCHES_AT_ONCE)
+    def _guess_tokens(self, messages: list[Message], loaded: Loaded) -> int:
+        length = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
+        pictures = sum(self._info.picture_tokens(GUESSED_PICTURE, part.detail) for part in loaded)
+        return length // CHARACTERS_PER_TOKEN + pictures
 
-        async def read(part: MediaPart) -> bytes:
-            async with turns:
-                with blaming({"": part.param}):
-                    if part.is_stored:
-                        stored = await asyncio.to_thread(self._files.get, part.source, exchange.owner)
-                        allowance.charge(stored["bytes"])
-                        return await asyncio.to_thread(self._files.read, stored)
-                    if part.modality == part.modality.resolved or _DATA_URL_HEADER.match(part.source):
-                        return await asyncio.to_thread(_decode, part.source)
-                    return await self._fetcher.fetch(part.source, allowance.charge)
+    async def _measure(self, documents: dict[MediaPart, Document], other_tokens: int) -> dict[MediaPart, int]:
+        """Checks that all fit the context, and returns each video's number of frames."""
+        room, videos = self._info.context_length, {}
+        for part, document in documents.items():
+            with blaming_part(part, _modality(document.kind)):
+                pages = await self._drawing.remembered("measure", document)
+                if document.kind == "video":
+                    tokens = self._info.picture_tokens(pages.sizes[0], document.detail)
+                    videos[part] = frames.Footage(pages, tokens, part.num_frames, part.param)
+                else:
+                    room -= self._count_tokens(document, pages.sizes, room)
+        return dict(zip(videos, frames.counts_for(list(videos.values()), room, other_tokens), strict=True))
 
-        reading = [asyncio.create_task(read(part)) for part in parts]
-        try:
-            async with asyncio.timeout(READING_SECONDS):
-                contents = await asyncio.gather(*reading)
-            return dict(zip(parts, contents, strict=True))
-        except TimeoutError as error:
-            message = f"The files of one request may take {READING_SECONDS} seconds at most to fetch."
-            raise RequestError(message, code="failed_to_download_image") from error
-        finally:
-            for task in reading:
-                task.cancel()
-
-    async def _count_tokens(self, document: Document, room: int) -> int:
-        sizes = (await self._drawing.remembered("measure", document)).sizes
+    def _count_tokens(self, document: Document, sizes: list[Size], room: int) -> int:
         totals = list(accumulate(self._info.picture_tokens(size, document.detail) for size in sizes))
         if totals[-1] >= room:
             raise RequestError(
-                f"The {kind_of(document.data)} has too many pages: its {len(sizes)} take {totals[-1]} "
+                f"The {document.kind} has too many pages: its {len(sizes)} take {totals[-1]} "
                 f"tokens, and the context of {self._info.context_length} has room for "
                 f"{bisect_left(totals, room)} at most. Split it, or ask for less 'detail'.",
                 code="too_many_pages",
@@ -121,13 +94,11 @@ class MediaLoader:
         return totals[-1]
 
 
-def _decode(source: str) -> bytes:
-    header = _DATA_URL_HEADER.match(source)
-    try:
-        digits = source[header.end() if header else 0 :].encode("ascii")
-        for escape, symbol in _ESCAPES.items() if b"%" in digits else ():
-            digits = digits.replace(escape, symbol)
-        digits = digits.translate(_USUAL_ALPHABET, string.whitespace.encode()).rstrip(b"=")
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
-    except ValueError as error:
-        raise RequestError("The data is not valid base64.", code="invalid_base64_image") from error
+def _kind(part: MediaPart, data: bytes) -> Kind:
+    """A part for sound or video says which of a file's tracks is meant. For the others, the bytes decide."""
+    named = (kind for kind, modality in _MODALITIES.items() if modality == part.modality.resolved)
+    return next(named, None) or kind_of(data)
+
+
+def _modality(kind: Kind) -> Modality:
+    return _MODALITIES.get(kind, Modality.IMAGE)

@@ -33,6 +33,7 @@ _INSTEAD = {
     "conversation": _NO_STATE,
     "function_call": "Use 'tool_choice'.",
     "functions": "Use 'tools'.",
+    "media_io_kwargs": "A video's 'num_frames', beside its 'url', sets its number of frames.",
     "mm_processor_kwargs": "A picture's 'detail' sets its number of crops.",
     "previous_response_id": _NO_STATE,
     "system": "Give it as a message with that role.",
@@ -51,6 +52,8 @@ def check_other_fields(fields: dict[str, Any]) -> None:
             continue
         if name in REFUSED_UNLESS:
             is_refused = value not in REFUSED_UNLESS[name]
+        elif name == "media_io_kwargs":
+            is_refused = isinstance(value, dict) and bool(value.get("video"))
         elif name in REFUSED or _LOOKS_LIKE_A_CONSTRAINT.search(name[:256]):
             is_refused = bool(value)
         else:

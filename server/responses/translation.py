@@ -1,8 +1,12 @@
 """A request for a response, to a brief."""
 
+from dataclasses import replace
+
+from sightserve.engines.prompt import Modality
+from sightserve.server.chat.translation import file_part
 from sightserve.server.generation.constraints import constraint_of, schema_in
 from sightserve.server.generation.jobs import Brief
-from sightserve.server.generation.messages import Conversation, MediaPart, Message, file_part
+from sightserve.server.generation.messages import Conversation, MediaPart, Message, named_part
 from sightserve.server.generation.requests import blank_request
 from sightserve.server.responses import wire
 from sightserve.server.tools.toolbox import Call, Function, Selection, toolbox_of
@@ -57,8 +61,12 @@ def _part(part: wire.InputPart, param: str) -> str | MediaPart:
         case wire.InputRefusal():
             return part.refusal
         case wire.InputImage():
-            return file_part(param, part.detail, image_url=part.image_url, file_id=part.file_id)
+            fields = {"image_url": part.image_url, "file_id": part.file_id}
+            return named_part(param, Modality.IMAGE, fields, part.detail)
         case wire.InputFile():
-            return file_part(
-                param, part.detail, file_data=part.file_data, file_id=part.file_id, file_url=part.file_url
-            )
+            return file_part(part, param, file_url=part.file_url)
+        case wire.InputAudio():
+            inline = part.input_audio.data if part.input_audio else None
+            fields = {"audio_url": part.audio_url, "file_id": part.file_id, "input_audio": inline}
+            rate = part.format.sample_rate if part.format else None
+            return replace(named_part(param, Modality.AUDIO, fields), pcm_rate=rate)

@@ -1,12 +1,12 @@
 """The request as clients send it."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sightserve.engines.prompt import Detail
-from sightserve.server.chat.wire import FileSource
+from sightserve.server.chat.wire import FileSource, InlineAudio
 from sightserve.server.generation.options import MAX_TOP_LOGPROBS, NamedSchema, Options
 from sightserve.server.tools.toolbox import MAX_TOOLS, Function, Mode
 from sightserve.server.wire import Exact, JsonObject, Many, Wire, WithoutMedia, refused, string_as
@@ -36,7 +36,28 @@ class InputFile(FileSource):
     file_url: str | None = None
 
 
-InputPart = Annotated[InputText | InputRefusal | InputImage | InputFile, Field(discriminator="type")]
+class AudioFormat(Wire):
+    type: str
+    sample_rate: int | None = Field(None, ge=8000, le=48000)
+
+    @model_validator(mode="after")
+    def _has_rate_if_bare(self) -> Self:
+        if (self.type == "audio/pcm") != bool(self.sample_rate):
+            raise ValueError("The type 'audio/pcm' needs a 'sample_rate', and no other type takes one")
+        return self
+
+
+class InputAudio(Wire):
+    type: Literal["input_audio"]
+    audio_url: str | None = None
+    file_id: str | None = None
+    input_audio: InlineAudio | None = None
+    format: AudioFormat | None = None
+
+
+InputPart = Annotated[
+    InputText | InputRefusal | InputImage | InputFile | InputAudio, Field(discriminator="type")
+]
 InputParts = Annotated[
     Many[InputPart], string_as(lambda text: [{"type": "input_text", "text": text}], str | Many[InputPart])
 ]

@@ -55,9 +55,7 @@ class Fetcher:
 
     async def fetch(self, text: str, charge: Charge) -> bytes:
         if self._settings.no_urls:
-            raise _refusal(
-                "This server fetches no URLs. Send the file inline, as 'data:image/jpeg;base64,...'."
-            )
+            raise _refusal("This server fetches no URLs. Send the file inline, as 'data:TYPE;base64,...'.")
         url = _parse(text.strip())
         if url.scheme == "file":
             charge(len(data := await asyncio.to_thread(self._read_file, url)))
@@ -106,7 +104,7 @@ class Fetcher:
 
     async def _addresses(self, url: httpx.URL) -> list[str]:
         if url.scheme not in PORTS or not url.raw_host or not 0 < (url.port or 1) < 1 << 16:
-            raise _refusal("Give an http or https URL, or the file inline as 'data:image/jpeg;base64,...'.")
+            raise _refusal("Give an http or https URL, or the file inline as 'data:TYPE;base64,...'.")
         host = url.raw_host.decode()
         name = f"[{host}]" if ":" in host else host
         is_allowed = self._allowed_hosts & {host, name, f"{name}:{url.port or PORTS[url.scheme]}"}
@@ -137,7 +135,7 @@ def _parse(text: str, base: httpx.URL | None = None) -> httpx.URL:
         url = base.join(text) if base else httpx.URL(text)
         return url.copy_with(host=url.raw_host.decode())  # httpx finds some faults only on a second look
     except (httpx.InvalidURL, ValueError) as error:
-        raise _refusal("The URL is not valid. A file inline starts 'data:image/jpeg;base64,'.") from error
+        raise _refusal("The URL is not valid. A file inline starts 'data:TYPE;base64,'.") from error
 
 
 async def _content(response: httpx.Response, charge: Charge) -> bytes:

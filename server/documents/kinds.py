@@ -1,0 +1,22 @@
+"""What a file is, by its first bytes."""
+
+import re
+from typing import Literal
+
+from PIL import TiffImagePlugin
+
+Kind = Literal["PDF", "TIFF", "video", "sound", "picture"]
+
+_STARTS: dict[Kind, bytes] = {
+    "TIFF": b"|".join(map(re.escape, TiffImagePlugin.PREFIXES)),
+    # HEIC and AVIF pictures start as an MP4 does, with brands of their own.
+    "video": rb"....ftyp(iso|mp4|avc1|qt|M4V|3g|dash|mmp4|MSNV|XAVC)"
+    rb"|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|\x30\x26\xb2\x75|\0\0\x01\xba|(?!GIF)(G.{187}){4}",
+    "sound": rb"(RIFF|RF64)....WAVE|ID3|\xff[\xe2-\xfd]|fLaC|OggS|....ftypM4[AB]|FORM....AIF|caff|#!AMR",
+    # Viewers allow a kilobyte before the header. Pictures and archives that merely hold one have zeros there.
+    "PDF": rb"[^\0]{0,1024}%PDF-",
+}
+
+
+def kind_of(data: bytes) -> Kind:
+    return next((kind for kind, start in _STARTS.items() if re.match(start, data, re.DOTALL)), "picture")

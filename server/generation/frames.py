@@ -1,0 +1,55 @@
+"""How many frames a video gets, and how the model is shown them."""
+
+import math
+from typing import NamedTuple
+
+from sightserve.engines.errors import RequestError
+from sightserve.engines.prompt import Detail, Media, Modality
+from sightserve.server.documents.orders import Pages
+
+FRAMES_PER_SECOND, FEWEST_FRAMES, USUAL_FRAMES = 2, 4, 16
+CAPTION_TOKENS = 16  # with the tags that a family puts around a picture
+
+
+class Footage(NamedTuple):
+    measured: Pages
+    picture_tokens: int
+    asked: int | None  # the caller's number of frames
+    param: str
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.picture_tokens + CAPTION_TOKENS
+
+    def count(self, share: int) -> int:
+        usual = min(max(math.ceil(self.measured.seconds * FRAMES_PER_SECOND), FEWEST_FRAMES), USUAL_FRAMES)
+        return min(self.asked or max(min(usual, share // self.frame_tokens), 1), len(self.measured.sizes))
+
+
+def frame_detail(detail: Detail) -> Detail:
+    """Many small frames tell more of what happens than a few sharp ones."""
+    return "low" if detail == "auto" else detail
+
+
+def counts_for(videos: list[Footage], room: int, other_tokens: int) -> list[int]:
+    """Those whose caller gave no number share half of the tokens that would be left."""
+    left = room - other_tokens - sum(video.count(0) * video.frame_tokens for video in videos if video.asked)
+    share = left // 2 // max(sum(not video.asked for video in videos), 1)
+    counts = [video.count(share) for video in videos]
+    for video, count in zip(videos, counts, strict=True):
+        if count * video.frame_tokens >= room:
+            raise RequestError(
+                f"The context has room for {(room - 1) // video.frame_tokens} frames of this video, at "
+                f"about {video.frame_tokens} tokens each, not for {count}. Lower 'num_frames' or 'detail'.",
+                video.param,
+                "too_many_frames",
+            )
+        room -= count * video.frame_tokens
+    return counts
+
+
+def captioned(frames: Pages, detail: Detail) -> list[str | Media]:
+    pieces: list[str | Media] = [f"Frames of a video that is {frames.seconds:.1f} seconds long:"]
+    for time, file in zip(frames.times, frames.files, strict=True):
+        pieces += [f"\nAt {time:.1f} s:", Media(Modality.IMAGE, file, detail)]
+    return [*pieces, "\n\n"]
