@@ -15,6 +15,7 @@ from recording import number_in, numbered, tone, video, wav
 from serving import data_url, file, file_bytes, image, noise, text
 
 from sightserve.engines.contract import ChatFormat
+from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.server.generation import modalities
 
@@ -42,7 +43,6 @@ class Listener(Puppet):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("media")
     (folder / "a.wav").write_bytes(WAV)
-    (folder / "a.mp4").write_bytes(CLIP)
     return folder
 
 
@@ -50,12 +50,6 @@ def folder(tmp_path_factory):
 def listener(smolvlm, vocabulary, folder):
     with Listener(smolvlm, vocabulary, no_urls=False, allow_url_folder=[folder]) as listener:
         yield listener
-
-
-@pytest.fixture(scope="module")
-def viewer(smolvlm, vocabulary, folder):
-    with Puppet(smolvlm, vocabulary, no_urls=False, allow_url_folder=[folder]) as viewer:
-        yield viewer
 
 
 def clip(data=CLIP, **fields):
@@ -98,53 +92,53 @@ def listed(server):
     return server.client.models.list().data[0].architecture["input_modalities"]
 
 
-def test_a_video_becomes_timed_pictures_where_it_stood(viewer):
-    request = asked(viewer, text("Before"), clip(num_frames=2), text("After"))
+def test_a_video_becomes_timed_pictures_where_it_stood(puppet):
+    request = asked(puppet, text("Before"), clip(num_frames=2), text("After"))
     shown = re.sub(r"<\|_IMAGE:\w+\|>", "[]", request.prompt.text)
     assert "BeforeFrames of a video that is 4.0 seconds long:\nAt 1.0 s:[]\nAt 3.0 s:[]\n\nAfter" in shown
     assert numbers(request) == [10, 30]
     assert {(blob.modality, blob.detail) for blob in blobs(request)} == {(Modality.IMAGE, "low")}
 
 
-def test_a_video_gives_the_same_frames_by_every_way(viewer, folder):
-    stored = viewer.client.files.create(file=("a.mp4", CLIP), purpose="user_data").id
+def test_a_video_gives_the_same_frames_by_every_way(puppet):
+    stored = puppet.client.files.create(file=("a.mp4", CLIP), purpose="user_data").id
     by_id = {"type": "file", "file": {"file_id": stored}}
-    viewer.says()
-    for part in (clip(), linked("video", (folder / "a.mp4").as_uri()), file(CLIP), by_id):
-        viewer.ask([part], max_tokens=1)
-    respond(viewer, {"type": "input_file", "file_id": stored})
-    viewer.http.post(CHAT, files={"file": CLIP}, data={"max_tokens": 1}).raise_for_status()
+    puppet.says()
+    for part in (clip(), file(CLIP), by_id):
+        puppet.ask([part], max_tokens=1)
+    respond(puppet, {"type": "input_file", "file_id": stored})
+    puppet.http.post(CHAT, files={"file": CLIP}, data={"max_tokens": 1}).raise_for_status()
     lines = [line("a", CHAT, messages=[{"role": "user", "content": [by_id]}], max_tokens=1)]
-    assert len(ended(viewer, submit(viewer, lines, CHAT))[1]) == 1
-    assert len(viewer.prompts) == 7 and len(set(viewer.prompts)) == 1
-    assert numbers(viewer.requests[0]) == pytest.approx(np.arange(2.5, 40, 5), abs=0.5)
-    assert viewer.http.post("/playground/preview", content=CLIP).json()["pages"] == 8
+    assert len(ended(puppet, submit(puppet, lines, CHAT))[1]) == 1
+    assert len(puppet.prompts) == 6 and len(set(puppet.prompts)) == 1
+    assert numbers(puppet.requests[0]) == pytest.approx(np.arange(2.5, 40, 5), abs=0.5)
+    assert puppet.http.post("/playground/preview", content=CLIP).json()["pages"] == 8
 
 
-def test_frames_that_the_caller_chose_are_all_shown(viewer):
+def test_frames_that_the_caller_chose_are_all_shown(puppet):
     jpegs = [file_bytes(Image.fromarray(numbered(number)), "JPEG") for number in (7, 3, 9)]
     url = "data:video/jpeg;base64," + ",".join(base64.b64encode(jpeg).decode() for jpeg in jpegs)
-    assert numbers(asked(viewer, linked("video", url))) == [7, 3, 9]
-    assert refusal(viewer, linked("video", url + ",AA" * 10_000)).code == "too_many_images"
+    assert numbers(asked(puppet, linked("video", url))) == [7, 3, 9]
+    assert refusal(puppet, linked("video", url + ",AA" * 10_000)).code == "too_many_images"
 
 
-def test_videos_share_half_of_the_free_context(viewer):
+def test_videos_share_half_of_the_free_context(puppet):
     """It is 2,000 tokens, and a frame is reckoned at 80."""
-    assert len(blobs(asked(viewer, clip(LONG_CLIP)))) == 12
-    assert len(blobs(asked(viewer, clip(LONG_CLIP), clip(LONG_CLIP)))) == 6 + 6
-    assert len(blobs(asked(viewer, clip(LONG_CLIP), clip(num_frames=10)))) == 7 + 10
-    assert len(blobs(asked(viewer, clip(LONG_CLIP), text("word " * 600)))) == 6
-    assert [blob.detail for blob in blobs(asked(viewer, clip(detail="high")))] == ["high"]
+    assert len(blobs(asked(puppet, clip(LONG_CLIP)))) == 12
+    assert len(blobs(asked(puppet, clip(LONG_CLIP), clip(LONG_CLIP)))) == 6 + 6
+    assert len(blobs(asked(puppet, clip(LONG_CLIP), clip(num_frames=10)))) == 7 + 10
+    assert len(blobs(asked(puppet, clip(LONG_CLIP), text("word " * 600)))) == 6
+    assert [blob.detail for blob in blobs(asked(puppet, clip(detail="high")))] == ["high"]
 
 
-def test_a_number_of_frames_is_met_or_refused(viewer):
-    assert len(blobs(asked(viewer, clip(num_frames=20)))) == 20
-    assert len(blobs(asked(viewer, clip(video(tenths=range(3)), num_frames=128)))) == 3
-    error = refusal(viewer, text("Hi"), clip(num_frames=30))
+def test_a_number_of_frames_is_met_or_refused(puppet):
+    assert len(blobs(asked(puppet, clip(num_frames=20)))) == 20
+    assert len(blobs(asked(puppet, clip(video(tenths=range(3)), num_frames=128)))) == 3
+    error = refusal(puppet, text("Hi"), clip(num_frames=30))
     assert (error.code, error.param) == ("too_many_frames", "messages[0].content[1]")
     assert "room for 24" in error.message
-    assert refusal(viewer, clip(num_frames=129)).param == "messages[0].content[0].video_url.num_frames"
-    assert "num_frames" in refusal(viewer, clip(), extra={"media_io_kwargs": {"video": {"fps": 1}}}).message
+    assert refusal(puppet, clip(num_frames=129)).param == "messages[0].content[0].video_url.num_frames"
+    assert "num_frames" in refusal(puppet, clip(), extra={"media_io_kwargs": {"video": {"fps": 1}}}).message
 
 
 def test_a_sound_reaches_the_engine_untouched_by_every_way(listener, folder):
@@ -177,10 +171,10 @@ def test_bare_samples_need_their_rate(listener):
         respond(listener, {"type": "input_audio", "audio_url": "AAAA", "format": {"type": "audio/pcm"}})
 
 
-def test_a_model_lists_its_modalities_and_refuses_the_others(viewer, listener):
-    assert (listed(viewer), listed(listener)) == (["text", "image", "video"], ["text", "audio"])
+def test_a_model_lists_its_modalities_and_refuses_the_others(puppet, listener):
+    assert (listed(puppet), listed(listener)) == (["text", "image", "video"], ["text", "audio"])
     for server, name, parts in [
-        (viewer, "audio", [audio(), linked("audio", "file:///absent"), file(WAV)]),
+        (puppet, "audio", [audio(), linked("audio", "file:///absent"), file(WAV)]),
         (listener, "video", [clip(), file(CLIP)]),
         (listener, "image", [image(noise(8, 8)), file(b"%PDF-")]),
     ]:
@@ -190,20 +184,24 @@ def test_a_model_lists_its_modalities_and_refuses_the_others(viewer, listener):
             assert f"takes no {name} input" in error.message
 
 
-def test_without_pyav_the_refusal_names_the_extra(smolvlm, vocabulary, monkeypatch):
+def test_without_pyav_the_refusal_names_the_extra(puppet, listener, monkeypatch):
     monkeypatch.setattr(modalities, "has_av", lambda: False)
-    for kind, part, names in [(Puppet, clip(), ["text", "image"]), (Listener, audio(), ["text"])]:
-        with kind(smolvlm, vocabulary) as server:
-            assert listed(server) == names
-            assert "sightserve[media]" in refusal(server, part).message
+    for server, lost, names in [
+        (puppet, Modality.VIDEO, ["text", "image"]),
+        (listener, Modality.AUDIO, ["text"]),
+    ]:
+        taken = modalities.Modalities(server.info)
+        assert taken.names() == names
+        with pytest.raises(RequestError, match=r"sightserve\[media\]"):
+            taken.check(lost)
 
 
-def test_errors_name_the_modality_and_the_part(viewer, listener):
+def test_errors_name_the_modality_and_the_part(puppet, listener):
     for server, part, code in [
-        (viewer, linked("video", "ftp://example.test/a.mp4"), "invalid_video_url"),
-        (viewer, linked("video", "data:video/mp4;base64,*"), "invalid_base64_video"),
-        (viewer, clip(b"%PDF-"), "invalid_video_format"),
-        (viewer, file(CLIP[:1000]), "invalid_video_format"),
+        (puppet, linked("video", "ftp://example.test/a.mp4"), "invalid_video_url"),
+        (puppet, linked("video", "data:video/mp4;base64,*"), "invalid_base64_video"),
+        (puppet, clip(b"%PDF-"), "invalid_video_format"),
+        (puppet, file(CLIP[:1000]), "invalid_video_format"),
         (listener, linked("audio", "file:///absent"), "invalid_audio_url"),
         (listener, {"type": "input_audio", "input_audio": {"data": "*"}}, "invalid_base64_audio"),
     ]:

@@ -15,6 +15,7 @@ import pytest
 from batching import CHAT, ended, ids, line, submit
 from pdfs import drawn, filled, saved
 from puppet import Puppet
+from recording import video
 from serving import file, file_bytes, image, noise
 
 from sightserve.engines.errors import RequestError
@@ -27,6 +28,7 @@ REFUSED, FAILED, TOO_LARGE = "invalid_image_url", "failed_to_download_image", "i
 PUBLIC, PUBLIC_6 = "93.184.216.34", "2606:2800:220:1::1"
 NAMES = {"a.test": [PUBLIC], "b.test": [PUBLIC_6], "nas.test": ["10.0.0.5"], "gone.test": []}
 PICTURE, PDF = file_bytes(noise(40, 30)), saved(drawn(filled(1, 0, 0), filled(0, 0, 1), size=(60, 80)))
+CLIP = video(tenths=range(3))
 
 
 class Network(httpx.AsyncBaseTransport):
@@ -247,7 +249,7 @@ class Pages(BaseHTTPRequestHandler):
         if path == "/stalled":
             self.rfile.read()
             return
-        body = {"/a.png": PICTURE, "/packed.pdf": gzip.compress(PDF)}.get(path, b"")
+        body = {"/a.png": PICTURE, "/a.mp4": CLIP, "/packed.pdf": gzip.compress(PDF)}.get(path, b"")
         self.send_response(302 if location else 200)
         self.send_header("location", location)
         self.send_header("content-encoding", "gzip" if "packed" in path else "identity")
@@ -310,6 +312,15 @@ def fetching_puppet(smolvlm, vocabulary, site):
 
 def linked(url):
     return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+
+
+def test_a_video_is_fetched_under_the_same_caps(fetching_puppet, site, monkeypatch):
+    parts = [{"type": "video_url", "video_url": {"url": f"{site.url}/a.mp4"}}]
+    assert fetching_puppet.ask(parts, max_tokens=1).usage.prompt_tokens_details.image_tokens == 3 * 64
+    monkeypatch.setattr(fetching, "MAX_BYTES", len(CLIP) - 1)
+    with pytest.raises(openai.BadRequestError) as caught:
+        fetching_puppet.ask(parts)
+    assert caught.value.code == "video_file_too_large"
 
 
 def test_proxy_variables_are_ignored(site, monkeypatch):
