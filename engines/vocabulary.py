@@ -67,6 +67,10 @@ class Vocabulary:
         encoded = self._tokenizer.encode_batch_fast([*map("".join, runs)], add_special_tokens=as_document)
         return [token_id for run in encoded for token_id in run.ids]
 
+    def encode_after_token(self, stretches: Iterable[Text]) -> list[int]:
+        """As after a control token, where tokenizers do not put the space that they put first in a text."""
+        return self.encode([Text(self._control_bytes[min(self.control_ids)].decode()), *stretches])[1:]
+
     def encode_within_answer(self, text: str) -> list[int]:
         """Tokens that spell just this text, without the space that some tokenizers put first."""
         return self.for_grammars.tokenize_str(text.replace(GRAMMAR_MARK, ""))

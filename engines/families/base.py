@@ -40,9 +40,10 @@ class TowerSpec:
 
 class Family:
     modalities: frozenset[Modality] = frozenset()
-    decoder_prefix = "model"
+    decoder_prefix, head_name = "model", "lm_head"
     stop_tokens: tuple[str, ...] = ()  # besides those that the checkpoint names
-    opening_ids: tuple[int, ...] = ()  # start the prompt, and start it again after each image
+    opening_ids: tuple[int, ...] = ()  # start the prompt
+    restarts_after_image = False  # whether text after an image is tokenised as a prompt of its own
     answers_after_space = False
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
@@ -54,6 +55,11 @@ class Family:
 
     def tower(self) -> TowerSpec | None:
         return None
+
+    def image_settings(self, optional: bool = False) -> dict[str, Any]:
+        """transformers 5 saves them among the processor's, and earlier releases in a file of their own."""
+        nested = read_json(self.folder / "processor_config.json", optional=True).get("image_processor")
+        return nested or read_json(self.folder / "preprocessor_config.json", optional)
 
     def picture_tokens(self) -> PictureTokens:
         return _no_tokens
@@ -97,9 +103,11 @@ class Family:
         result, stretches = TokenisedPrompt(), [Text("")]
 
         def end_text() -> None:
-            if stretches:
+            if stretches and (self.restarts_after_image or not result.spans):
                 result.tokens += [*self.opening_ids, *vocabulary.encode(stretches)]
-                stretches.clear()
+            elif stretches:
+                result.tokens += vocabulary.encode_after_token(stretches)
+            stretches.clear()
 
         for piece in prompt.pieces():
             if isinstance(piece, Text):

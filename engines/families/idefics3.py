@@ -12,7 +12,6 @@ from PIL import Image
 from sightserve.engines.contract import ChatFormat, PictureTokens
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families.base import Family, TowerSpec
-from sightserve.engines.model_files import read_json
 from sightserve.engines.pictures import cut_tiles
 from sightserve.engines.prompt import Detail, Modality, Size
 from sightserve.engines.tiles import Layout, PixelScale, Span, Tile
@@ -50,7 +49,7 @@ class Idefics3(Family):
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         super().__init__(folder, config)
-        settings = read_json(folder / "preprocessor_config.json")
+        settings = self.image_settings()
         self._tile_size: int = settings["max_image_size"]["longest_edge"]
         self._filter = Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
         self._scale = PixelScale(tuple(settings["image_mean"]), tuple(settings["image_std"]))

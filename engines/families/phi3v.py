@@ -13,7 +13,6 @@ from sightserve.engines.contract import ChatFormat, PictureTokens
 from sightserve.engines.errors import RequestError
 from sightserve.engines.families.base import TowerSpec
 from sightserve.engines.families.phi3 import Phi3
-from sightserve.engines.model_files import read_json
 from sightserve.engines.pictures import cut_tiles
 from sightserve.engines.prompt import Detail, Modality, Size
 from sightserve.engines.tiles import Floats, Indices, Layout, PixelScale, Span, Tile
@@ -32,11 +31,12 @@ TEMPLATE = (
 class Phi3Vision(Phi3):
     modalities = frozenset({Modality.IMAGE})
     opening_ids = (1,)
+    restarts_after_image = True
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         super().__init__(folder, config)
         # Microsoft's ONNX folders have no such file; the defaults are what their own runtime uses.
-        settings = read_json(folder / "preprocessor_config.json", optional=True)
+        settings = self.image_settings(optional=True)
         self.num_crops: int = settings.get("num_crops", 16)
         self._scale = PixelScale(
             tuple(settings.get("image_mean", (0.48145466, 0.4578275, 0.40821073))),

@@ -87,8 +87,10 @@ class Head(nn.Module):
     def __init__(self, family: Family, spec: DecoderSpec, weights: Weights, kernels: Kernels) -> None:
         super().__init__()
         prefix = family.decoder_prefix
-        is_tied = "lm_head.weight" not in weights and family.config.get("tie_word_embeddings", True)
-        weight, bias = weights.linear(f"{prefix}.embed_tokens" if is_tied else "lm_head")
+        is_tied = f"{family.head_name}.weight" not in weights and family.config.get(
+            "tie_word_embeddings", True
+        )
+        weight, bias = weights.linear(f"{prefix}.embed_tokens" if is_tied else family.head_name)
         norm = _rms_norm(f"{prefix}.norm", spec, weights, kernels)
         self.project = kernels.linear(Role.HEAD, weight, bias, norm=norm)
 

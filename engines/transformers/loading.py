@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +20,14 @@ from sightserve.engines.model_files import num_layer_weights
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.paths import Gpu
 from sightserve.engines.prompt import Modality
-from sightserve.engines.runner import Traits
+from sightserve.engines.runner import CHEAP_TOKENS, Traits
 from sightserve.engines.torch.networks import DTYPES
-from sightserve.engines.transformers import caches, proof
-from sightserve.engines.transformers.checkpoint import load_network, naming_missing_packages
+from sightserve.engines.transformers import caches, packing
+from sightserve.engines.transformers.checkpoint import load_network
 from sightserve.engines.transformers.family import GeneralFamily
 from sightserve.engines.transformers.intake import ProcessorIntake
+from sightserve.engines.transformers.proof import Proof, prove
 from sightserve.engines.transformers.runner import TransformersRunner
-from sightserve.engines.transformers.stepping import Stepper
 
 # Of a GPU's free memory. Caches that each grow by themselves leave gaps, and a bundle is read in one go.
 SHARE_OF_FREE_MEMORY = 0.6
@@ -44,12 +46,9 @@ def load_general(folder: Path, options: EngineOptions) -> tuple[ProcessorIntake,
     if not gpu:
         require_room(num_layer_weights(folder) * DTYPES[precision].itemsize, precision)
     arrays = _gpu_arrays(options) if gpu else HOST
-    model = load_network(folder, DTYPES[precision], torch.device("cuda" if gpu else "cpu"))
     intake = ProcessorIntake(family, options.encoder_cache_mb * MIB)
-    with torch.inference_mode(), naming_missing_packages():
-        stepper = Stepper(model)
-        cases = {kind: proof.prove(family, intake, stepper, kind) for kind in (None, *family.modalities)}
-        can_batch = proof.can_batch(stepper, list(cases.values()))
+    load = partial(load_network, folder, DTYPES[precision], torch.device("cuda" if gpu else "cpu"))
+    stepper, cases, can_batch = _proven(load, intake)
 
     token_bytes = max(caches.num_bytes(stepper.sample.cache) // len(stepper.sample.ids), 2)
     for modality, case in cases.items():
@@ -69,16 +68,30 @@ def load_general(folder: Path, options: EngineOptions) -> tuple[ProcessorIntake,
         limits,
         can_reuse_prefix=stepper.can_cut,
         encodes_by_tile=False,
+        # In 16 bits a longer step rounds so differently that drafts would change answers.
+        cheap_tokens=CHEAP_TOKENS if can_batch and precision == "fp32" else 0,
         arrays=arrays,
         uses_gpu=bool(gpu),
     )
     log.info(
         "Using the general path, with transformers' %s: answers %s, and prompts are %s",
-        type(model).__name__,
+        type(stepper.model).__name__,
         "share steps" if can_batch else "take turns",
         "cached" if stepper.can_cut else "not cached",
     )
     return intake, TransformersRunner(stepper, traits, can_batch)
+
+
+def _proven(load: Callable[[], Any], intake: ProcessorIntake) -> Proof:
+    if packing.can_pack(model := load()):
+        try:
+            packing.pack(model)
+            return prove(model, intake)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            log.debug("The model does not run with packed weights: %r", error)
+        del model
+        model = load()
+    return prove(model, intake)
 
 
 def _usual_precision(family: GeneralFamily, gpu: Gpu | None) -> str:

@@ -4,7 +4,7 @@ import io
 import logging
 import wave
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from sightserve.engines.errors import StartupError
 from sightserve.engines.prompt import BREAK, Media, Modality, Prompt, Text
 from sightserve.engines.runner import Row
 from sightserve.engines.tiles import Bundle, ids_of
+from sightserve.engines.transformers.checkpoint import naming_missing_packages
 from sightserve.engines.transformers.family import GeneralFamily
 from sightserve.engines.transformers.intake import ProcessorIntake
 from sightserve.engines.transformers.stepping import State, Stepper
@@ -33,10 +34,22 @@ class Case(NamedTuple):
     expected: Tensor  # [rows, vocabulary]
 
 
-def prove(
-    family: GeneralFamily, intake: ProcessorIntake, stepper: Stepper, modality: Modality | None
-) -> Case:
-    prompt = _prompt(family, modality)
+class Proof(NamedTuple):
+    stepper: Stepper
+    cases: dict[Modality | None, Case]
+    can_batch: bool
+
+
+@torch.inference_mode()
+@naming_missing_packages()
+def prove(model: Any, intake: ProcessorIntake) -> Proof:
+    stepper = Stepper(model)
+    cases = {modality: _case(intake, stepper, modality) for modality in (None, *intake.family.modalities)}
+    return Proof(stepper, cases, _can_batch(stepper, list(cases.values())))
+
+
+def _case(intake: ProcessorIntake, stepper: Stepper, modality: Modality | None) -> Case:
+    family, prompt = intake.family, _prompt(intake.family, modality)
     text = "".join(piece.text for piece in intake.with_markers(prompt))
     media = intake.decode(prompt, lambda: True)
     inputs = family.processor(
@@ -60,7 +73,7 @@ def prove(
     return case
 
 
-def can_batch(stepper: Stepper, cases: list[Case]) -> bool:
+def _can_batch(stepper: Stepper, cases: list[Case]) -> bool:
     """Whether sequences that share a call still get their own logits."""
     kinds = set(getattr(stepper.text_config, "layer_types", None) or [])
     if not stepper.can_cut or kinds - {"full_attention", "sliding_attention"}:
