@@ -79,14 +79,16 @@ class PictureIntake:
     def _counter(self) -> PictureTokens:
         return self.family.picture_tokens()
 
-    def _run(self, call: Callable[[], Result], name: str) -> Result:
+    def _run(self, call: Callable[[], Result], name: str, kind: Modality = Modality.IMAGE) -> Result:
         try:
             return self._sandbox.submit(call, SECONDS_PER_PICTURE).outcome.result()
         except Died as death:
             fault = "is damaged, or needs too much memory"
             if death.ran_out_of_time:
                 fault = f"takes more than {SECONDS_PER_PICTURE} seconds"
-            raise RequestError(f"{name} {fault} to decode.", "messages", "image_parse_error") from death
+            raise RequestError(
+                f"{name} {fault} to decode.", "messages", f"{kind.lower()}_parse_error"
+            ) from death
 
 
 def named(prompt: Prompt, modality: Modality) -> list[tuple[str, str]]:

@@ -66,20 +66,19 @@ class ProcessorIntake(PictureIntake):
 
     def decode(self, prompt: Prompt, is_wanted: Callable[[], bool]) -> dict[str, Any]:
         """The prompt's media, as arguments for the processor."""
-        arguments: dict[str, Any] = {}
-        if pictures := named(prompt, Modality.IMAGE):
-            calls = [
-                (partial(open_at, prompt.blobs[n], name, prompt.details[n]), name) for n, name in pictures
-            ]
-            arguments["images"] = [self._run_all(calls, is_wanted)]
-        if sounds := named(prompt, Modality.AUDIO):
-            if len(sounds) > MAX_SOUNDS:
-                raise RequestError(f"A request may have {MAX_SOUNDS} sounds at most.", "messages")
-            rate = self.family.listener.sampling_rate
-            # A processor would cut off what is beyond its window.
-            most = getattr(self.family.listener, "n_samples", MAX_SOUND_SECONDS * rate)
-            heard = [(partial(open_sound, prompt.blobs[n], name, rate, most), name) for n, name in sounds]
-            arguments |= {"audio": self._run_all(heard, is_wanted), "sampling_rate": rate}
+        if len(prompt.blob_ids(Modality.AUDIO)) > MAX_SOUNDS:
+            raise RequestError(f"A request may have {MAX_SOUNDS} sounds at most.", "messages")
+        decoded: dict[Modality, list[Any]] = {Modality.IMAGE: [], Modality.AUDIO: []}
+        for modality, results in decoded.items():
+            for blob_id, name in named(prompt, modality):
+                if not is_wanted():
+                    raise cancelled()
+                media = Media(modality, prompt.blobs[blob_id], prompt.details[blob_id])
+                results.append(self._run(self._opening(media, name), name, modality))
+        pictures, sounds = decoded.values()
+        arguments: dict[str, Any] = {"images": [pictures]} if pictures else {}
+        if sounds:
+            arguments |= {"audio": sounds, "sampling_rate": self.family.listener.sampling_rate}
         return arguments
 
     def with_markers(self, prompt: Prompt) -> list[Text]:
@@ -89,13 +88,13 @@ class ProcessorIntake(PictureIntake):
     def _counter(self) -> PictureTokens:
         return self.family.count_picture
 
-    def _run_all(self, calls: list[Any], is_wanted: Callable[[], bool]) -> list[Any]:
-        results = []
-        for call, name in calls:
-            if not is_wanted():
-                raise cancelled()
-            results.append(self._run(call, name))
-        return results
+    def _opening(self, media: Media, name: str) -> Callable[[], Any]:
+        if media.modality == Modality.IMAGE:
+            return partial(open_at, media.data, name, media.detail)
+        rate = self.family.listener.sampling_rate
+        # A processor would cut off what is beyond its window.
+        most_samples = getattr(self.family.listener, "n_samples", MAX_SOUND_SECONDS * rate)
+        return partial(open_sound, media.data, name, rate, most_samples)
 
     def _fetch(
         self, head: Prompt, vocabulary: Vocabulary, key: tuple[str, bytes], is_wanted: Callable[[], bool]
