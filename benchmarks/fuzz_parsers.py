@@ -53,7 +53,7 @@ with atheris.instrument_imports(include=["sightserve", "httpx", "PIL", "python_m
     from sightserve.server.keys import Keys
     from sightserve.server.settings import Settings
     from sightserve.server.storage import uploads
-    from sightserve.server.tools import calls, toolbox
+    from sightserve.server.tools import calls, parsing, toolbox
     from sightserve.server.urls.fetching import Fetcher
     from sightserve.server.validation import parse
 
@@ -284,9 +284,10 @@ def tool_calls(data):
     call_format = calls.CallFormat([toolbox.Tool("a", "", None)] * (1 + len(data) % 2), True)
 
     def read(texts):
-        reader = calls.CallReader(call_format)
+        reader = parsing.CallReader(call_format)
         return [
-            call[1:] for call in calls.whole_calls([piece for text in texts for piece in reader.read(text)])
+            call[1:]
+            for call in parsing.whole_calls([piece for text in texts for piece in reader.read(text)[1]])
         ]
 
     texts = text_of(data).split("|")
@@ -305,7 +306,8 @@ def field_confidence(data):
     for end in range(0, len(text), 1 + len(text) // 20):
         assert confidence.confidence_in(text[:end], odds).items() <= whole.items()
         if text.startswith(b"{"):
-            confidence.confidence_in_calls(b"a " + text + b"\nb " + text[:end], odds, True)
+            spans = [(0, len(text)), (len(text), len(text) + end)]
+            confidence.confidence_in_calls(text + text[:end], odds, spans, True)
 
 
 def parts_of(text):

@@ -44,7 +44,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         sandbox.globals |= {
-            "raise_exception": _refuse,
+            "raise_exception": _complain,
             "strftime_now": lambda form: datetime.now().strftime(form),
         }
         sandbox.filters["tojson"] = to_json
@@ -73,8 +73,8 @@ class ChatTemplate:
             context["tools"] = [_function(stand_ins.for_data(t._asdict(), is_owed=False)) for t in tools]
         try:
             rendered = self._template.render(context | variables)
-        except (jinja2.TemplateError, TypeError, RecursionError) as error:
-            _refuse(str(error))
+        except Exception as error:  # it is a stranger's program, and may fail in any way
+            raise TemplateRefusal(str(error)) from error
 
         *pieces, ending = self._put_in(rendered, stand_ins, [p for p in parts if isinstance(p, Media)])
         if starts_at == "message":
@@ -110,7 +110,7 @@ class ChatTemplate:
         found = list(self._replaced.finditer(rendered))
         markers = sorted(match[0] for match in found if not match["number"])
         if markers != sorted(self._format.markers[blob.modality] for blob in media):
-            _refuse(LEFT_OUT)
+            raise TemplateRefusal(LEFT_OUT)
         # A template may move one kind of media ahead of another.
         queues = {
             marker: iter([blob for blob in media if blob.modality == modality])
@@ -125,7 +125,7 @@ class ChatTemplate:
             )
             position = match.end()
         if stand_ins.unwritten:
-            _refuse(LEFT_OUT)
+            raise TemplateRefusal(LEFT_OUT)
         return [*pieces, Text(rendered[position:])]
 
 
@@ -148,5 +148,5 @@ def _trailing_space(parts: Parts) -> str:
     return text[len(text.rstrip()) :]
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise TemplateRefusal(reason)
+def _complain(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

@@ -26,6 +26,8 @@ Tally = Literal[
     "prefix_cache_queries",
 ]
 PictureTokens = Callable[[Size, Detail], int]  # the positions that a picture would fill; must pickle
+# Once a grammar has captured a rule by this name, the answer ends greedily and gets no `key_meanings`.
+CALLS_OPENED = "sightserve:calls"
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Constraint:
     is_closed: bool = False  # whether a schema's objects have no unlisted keys, unless it allows them
     is_object: bool = False  # whether the answer must be an object, whatever else the schema allows
     whitespace: str | None = None  # a regex for the gaps in JSON
+    spelt_ids: frozenset[int] = frozenset()  # special tokens that the answer's text must show
+    starts_free: bool = False  # whether it allows any text until calls are opened
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from sightserve.engines.errors import StartupError
 from sightserve.engines.options import local_folder
 
 GENAI_CONFIG = "genai_config.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SETTINGS_FILES = (
+    TOOL_TEMPLATE,
     "chat_template.jinja",
     "chat_template.json",
     "config.json",

@@ -64,7 +64,10 @@ class Vocabulary:
             runs[-1].append(first)
             runs += ([other] for other in others)
         # Unlike `encode`, the batch call lets go of the GIL, which the step loop needs.
-        encoded = self._tokenizer.encode_batch_fast([*map("".join, runs)], add_special_tokens=as_document)
+        texts, encode = [*map("".join, runs)], self._tokenizer.encode_batch_fast
+        encoded = encode(texts[:1], add_special_tokens=as_document) + encode(
+            texts[1:], add_special_tokens=False
+        )
         return [token_id for run in encoded for token_id in run.ids]
 
     def encode_after_token(self, stretches: Iterable[Text]) -> list[int]:

@@ -40,6 +40,57 @@ CHATML = r"""{% for m in messages %}
 {% endfor %}
 {{- '<|im_start|>assistant\n' if add_generation_prompt }}"""
 
+# As Qwen's: tools in the system message, calls in tags after any text, and results in a user's turn.
+TAGS = r"""{% macro parts(m) %}
+    {%- if m.content is string %}{{ m.content }}{% else %}
+        {%- for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}
+    {%- endif %}
+{%- endmacro %}
+{% if tools %}
+<|im_start|>system
+<tools>
+{% for tool in tools %}
+{{ tool | tojson }}
+{% endfor %}
+</tools><|im_end|>
+{% endif %}
+{% for m in messages %}
+<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}
+{{ '<tool_response>\n' + parts(m) + '\n</tool_response>' if m.role == 'tool' else parts(m) }}
+    {%- for call in m.tool_calls | map(attribute='function') %}
+        {{- '\n' if m.content or not loop.first }}<tool_call>
+{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }}}
+</tool_call>
+    {%- endfor %}<|im_end|>
+{% endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt }}"""
+# As Hermes's: it reads the schemas, and writes no text beside calls.
+SIGNATURES = TAGS.replace("else parts(m) }}", "else parts(m) if not m.tool_calls }}").replace(
+    "{{ tool | tojson }}",
+    """{% set f = tool.function %}{{ f.name }}({% for key, own in f.parameters.properties.items() %}
+{{- key + '?' * (key not in f.parameters.required) }}: {{ {'string': 'str'}[own.type] + ' ' }}
+{%- endfor %}) {{ f.description }}""",
+)
+IN_XML = TAGS.replace(
+    """{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }}}""",
+    "<function={{ call.name }}>{% for k in call.arguments %}<{{ k }}>{{ call.arguments[k] }}{% endfor %}",
+)
+
+
+def save_tagging(folder, smolvlm, template=TAGS):
+    """SmolVLM's settings, with some spare tokens made into those that Qwen has for calls and thoughts."""
+    names = {"<issue_start>": "<tool_call>", "<issue_closed>": "</tool_call>", "<jupyter_start>": "<think>"}
+    definition = json.loads((smolvlm / "tokenizer.json").read_bytes())
+    for token in definition["added_tokens"]:
+        if name := names.get(token["content"]):
+            definition["model"]["vocab"][name] = definition["model"]["vocab"].pop(token["content"])
+            token.update(content=name, special=False)
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    settings = {"eos_token": "<|im_end|>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    return folder
+
 
 def llama3_tokenizer(cache):
     """Meta's ranks as a tokenizer.json. As in the vision models, the image token is one past the others."""
@@ -56,7 +107,7 @@ def llama3_tokenizer(cache):
     return file
 
 
-def save_llama3(folder, tokenizer_file, template=LLAMA):
+def save_text_model(folder, tokenizer_file, template=LLAMA):
     (folder / "tokenizer.json").symlink_to(tokenizer_file)
     (folder / "config.json").write_text('{"model_type": "llama"}')
     settings = {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>", "chat_template": template}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from chat_formats import llama3_tokenizer, save_llama3
+from chat_formats import llama3_tokenizer, save_text_model
 from puppet import Puppet
 from serving import Server, sightserve
 
@@ -59,9 +59,14 @@ def vocabulary(smolvlm):
 @pytest.fixture(scope="session")
 def llama3(pytestconfig, tmp_path_factory):
     """Llama 3's settings, without weights."""
-    return save_llama3(
+    return save_text_model(
         tmp_path_factory.mktemp("llama3"), llama3_tokenizer(pytestconfig.cache.mkdir("llama3"))
     )
+
+
+@pytest.fixture(scope="session")
+def llama3_vocabulary(llama3):
+    return family_of(llama3).vocabulary(128256)
 
 
 @pytest.fixture(scope="session")

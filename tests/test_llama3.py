@@ -6,7 +6,7 @@ from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
-from chat_formats import CHATML, LLAMA, LLAMA_WITH_PERSONA, save_llama3
+from chat_formats import CHATML, LLAMA, LLAMA_WITH_PERSONA, save_text_model
 from llama_models.datatypes import RawMediaItem, RawMessage, RawTextItem, StopReason, ToolCall
 from llama_models.llama3.chat_format import ChatFormat as MetasFormat
 from llama_models.llama3.tokenizer import Tokenizer
@@ -85,11 +85,6 @@ def family(llama3):
 
 
 @pytest.fixture(scope="module")
-def vocabulary(family):
-    return family.vocabulary(128256)
-
-
-@pytest.fixture(scope="module")
 def chat_format(family):
     return replace(family.chat_format(), markers={Modality.IMAGE: "<|image|>"})
 
@@ -101,10 +96,10 @@ def prompt_for(chat_format, messages, **settings):
 
 
 @pytest.fixture(scope="module")
-def ours(family, vocabulary, chat_format):
+def ours(family, llama3_vocabulary, chat_format):
     def tokens(messages, takes_parts=False, **settings):
         prompt = prompt_for(replace(chat_format, takes_parts=takes_parts), messages, **settings)
-        return family.tokenise(prompt, vocabulary, repeat(["<|image|>"])).tokens
+        return family.tokenise(prompt, llama3_vocabulary, repeat(["<|image|>"])).tokens
 
     return tokens
 
@@ -147,8 +142,8 @@ def test_a_continued_message_is_left_open(ours):
     assert whole[-5] == END_OF_TURN and ours(messages, starts_at="message") == whole[:-5]
 
 
-def test_all_three_endings_end_an_answer(vocabulary):
-    assert vocabulary.stop_ids == set(Tokenizer.get_instance().stop_tokens)
+def test_all_three_endings_end_an_answer(llama3_vocabulary):
+    assert llama3_vocabulary.stop_ids == set(Tokenizer.get_instance().stop_tokens)
 
 
 def test_a_namesake_of_a_built_in_tool_keeps_all_its_arguments(chat_format):
@@ -166,5 +161,5 @@ def test_a_namesake_of_a_built_in_tool_keeps_all_its_arguments(chat_format):
     ids=["other tags", "persona", "switch"],
 )
 def test_a_fine_tune_keeps_a_template_of_its_own(llama3, tmp_path, template, kept):
-    chat_format = family_of(save_llama3(tmp_path, llama3 / "tokenizer.json", template)).chat_format()
+    chat_format = family_of(save_text_model(tmp_path, llama3 / "tokenizer.json", template)).chat_format()
     assert kept in prompt_for(chat_format, [user("Hi")], template_variables={"enable_thinking": True}).text

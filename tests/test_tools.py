@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from receipts import receipt_file
 from serving import content, image, text
 
-from sightserve.server.tools.calls import MAX_CALLS, CallFormat, CallReader, whole_calls
+from sightserve.server.tools.calls import MAX_CALLS, CallFormat
+from sightserve.server.tools.parsing import CallReader, whole_calls
 from sightserve.server.tools.toolbox import Tool
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}
@@ -58,7 +59,7 @@ def test_calls_are_read_the_same_however_they_are_cut(seed):
     reader = CallReader(CallFormat([Tool("a", "", None), Tool("b", "", None)], is_parallel=True))
     cuts = [0, *sorted(random.Random(seed).sample(range(len(THREE_CALLS)), 8 * seed)), None]
     pieces = [
-        piece for n in range(len(cuts) - 1) for piece in reader.read(THREE_CALLS[cuts[n] : cuts[n + 1]])
+        piece for n in range(len(cuts) - 1) for piece in reader.read(THREE_CALLS[cuts[n] : cuts[n + 1]])[1]
     ]
     assert [f"{call.name} {call.arguments}" for call in whole_calls(pieces)] == THREE_CALLS.split("\n")
 

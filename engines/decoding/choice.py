@@ -48,6 +48,8 @@ class Choice:
         self._grammar = opening.grammar and opening.grammar.fork()
         ignores_eos = stopping.ignore_eos and not request.constraint  # EOS is how a grammar's open end closes
         self._end_ids = stopping.token_ids | (frozenset() if ignores_eos else vocabulary.stop_ids)
+        is_free = request.constraint and request.constraint.starts_free  # then EOS can at least be held back
+        self._ignored_ids = vocabulary.stop_ids if stopping.ignore_eos and is_free else frozenset()
         self._sampler = Sampler(request.sampling, index, prompt.tokens, vocabulary.num_ids)
         self._hints = Hints(request.key_meanings, vocabulary)
         self._transcript = Transcript(request, index, opening, vocabulary, self._end_ids)
@@ -87,12 +89,15 @@ class Choice:
         if not (request.constraint or self._transcript.num_lead_bytes):
             self._grammar = None  # if there was one, it was only to write the healed text
         draw = functools.partial(self._sampler.draw, logits, position)
-        avoided = self._end_ids if position < request.stopping.min_tokens else ()
+        avoided = self._end_ids if position < request.stopping.min_tokens else frozenset()
         if not self._grammar:
             token_id = yield draw(None, avoided)
             return Written(token_id, self._logprobs(logits, token_id))
         allowed, punctuation = self._grammar.allowed(), self._writing.vocabulary.punctuation
-        token_id = yield draw(allowed, avoided, request.sampling.ends_greedily and self._grammar.may_end)
+        is_calling = self._grammar.is_calling
+        avoided |= frozenset() if is_calling else self._ignored_ids
+        ends_greedily = request.sampling.ends_greedily or is_calling
+        token_id = yield draw(allowed, avoided, ends_greedily and self._grammar.may_end)
         if token_id == punctuation.space or request.wants_odds:  # too slow to check at every step
             self._grammar.forbid_stranded_space(allowed)
             token_id = token_id if allowed[token_id] else (yield draw(allowed, avoided))
@@ -118,6 +123,8 @@ class Choice:
         hints = self._hints.for_tokens([token.token_id for token in written])
         if 2 * sum(map(len, hints.values())) > room:
             hints = {}  # the answer itself needs what is left
+        if hints and self._grammar and self._grammar.is_calling:
+            hints = {}  # they are about the other kind of answer
         for index, token in enumerate(written):
             hint = hints.get(index, [])
             tokens += [*hint, token.token_id]

@@ -3,12 +3,13 @@
 import copy
 import json
 import time
+from collections.abc import Iterable
 
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from sightserve.engines.contract import Constraint
+from sightserve.engines.contract import CALLS_OPENED, Constraint
 from sightserve.engines.decoding.compiling import LIMITS, TOO_COSTLY, refusal
 from sightserve.engines.decoding.forcing import LONGEST_RUN
 from sightserve.engines.decoding.trial import tried
@@ -75,9 +76,9 @@ class Grammar:
         fork._matcher = self._matcher.deep_copy()
         return fork
 
-    def accepts(self, text: str) -> bool:
-        """Whether this would be a whole answer, from here on."""
-        token_ids = self._vocabulary.encode_within_answer(text)
+    def accepts(self, text: str, after: Iterable[int] = ()) -> bool:
+        """Whether this would be a whole answer, from here on and after those tokens."""
+        token_ids = [*after, *self._vocabulary.encode_within_answer(text)]
         with self._allowance:
             matcher = self._matcher.deep_copy()
             return matcher.consume_tokens(token_ids) and matcher.is_accepting()
@@ -89,6 +90,10 @@ class Grammar:
     @property
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
+
+    @property
+    def is_calling(self) -> bool:
+        return self._matcher.get_capture(CALLS_OPENED) is not None
 
     def allowed(self) -> NDArray[np.bool_]:
         self._allowance.earn()

@@ -33,6 +33,9 @@ class Opening:
     def of(cls, request: Request, prompt: TokenisedPrompt, writing: Writing) -> "Opening":
         """Compiles the grammar, so keep it off the step loop."""
         has_space = writing.opens_with_space and request.starts_at == "turn"
+        if request.constraint and request.constraint.starts_free:  # as an answer with no grammar does
+            grammar = Grammar.compile(request.constraint, "", writing.vocabulary, request.cache_scope)
+            return cls(prompt, len(prompt.tokens), grammar, drops_space=has_space)
         if request.constraint or request.starts_at == "message":
             tokens, healed = heal(prompt.tokens, writing.vocabulary)
             lead = healed + " " * has_space

@@ -28,10 +28,15 @@ class Transcript:
         self._opening = opening
         self._vocabulary = vocabulary
         self._end_ids = end_ids
-        self._unspoken_ids = frozenset() if request.spell_special_tokens else vocabulary.special_ids
+        spelt_ids = request.constraint.spelt_ids if request.constraint else frozenset()
+        self._unspoken_ids = (
+            frozenset() if request.spell_special_tokens else vocabulary.special_ids - spelt_ids
+        )
         stopping = request.stopping
         self._detokeniser = Detokeniser(stopping.strings, stopping.keep_string, opening.drops_space)
         self._is_constrained = request.constraint is not None
+        self._token_ids: list[int] = []  # with those of the lead
+        self._control_ends: list[tuple[int, int]] = []  # of each control token, in those ids and in bytes
         self._text = ""
         self._num_sent = 0  # characters
         self._num_bytes = 0
@@ -41,10 +46,13 @@ class Transcript:
     def add(self, token: Written) -> FinishReason | None:
         """Returns a reason if the token ends the answer."""
         data = self._vocabulary.bytes_of(token.token_id)
+        self._token_ids.append(token.token_id)
         if self.num_lead_bytes >= len(data) > 0:  # the token is no part of the answer
             self.num_lead_bytes -= len(data)
             return None
         data, self.num_lead_bytes = data[self.num_lead_bytes :], 0
+        if self._opening.drops_space and not self.num_tokens:
+            self._num_bytes -= data.startswith(b" ")
         self.num_tokens += 1
         if token.log_odds is not None:
             self._odds.append(Odds(self._num_bytes, self._num_bytes + len(data), *token.log_odds))
@@ -55,6 +63,8 @@ class Transcript:
             self._logprobs.append(token.logprobs._replace(shown=shown))
         self._text += self._detokeniser.push(shown)
         self._num_bytes += len(shown)
+        if token.token_id in self._vocabulary.control_ids:
+            self._control_ends.append((len(self._token_ids), self._num_bytes))
         return self._reason_when_cut() if self._detokeniser.has_stopped else None
 
     def take_events(
@@ -76,5 +86,8 @@ class Transcript:
         """`stop` promises that the answer fits its constraint, which a caller's own stop may have broken."""
         if not (self._is_constrained and (grammar := self._opening.grammar)):
             return "stop"
-        is_whole = grammar.accepts(self._opening.lead + self._text + self._detokeniser.flush())
-        return "stop" if is_whole else "length"
+        kept = (self._text + self._detokeniser.flush()).encode()
+        # A grammar tells a control token from its spelling, so up to the last one it gets the very tokens.
+        count, end = max((mark for mark in self._control_ends if mark[1] <= len(kept)), default=(0, 0))
+        rest = self._opening.lead * (not count) + kept[end:].decode(errors="replace")
+        return "stop" if grammar.accepts(rest, self._token_ids[:count]) else "length"

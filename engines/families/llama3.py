@@ -12,7 +12,7 @@ from sightserve.engines.prompt import BREAK, Media, Modality
 BEGIN, IMAGE, PYTHON_TAG = "<|begin_of_text|>", "<|image|>", "<|python_tag|>"
 STOP_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 HEADS = ('{"name": "', '{"type": "function", "name": "')  # as the templates write a call, and as Meta does
-JOINTS = ("", "; ", "\n")
+JOINTS = ("", ";", "; ", "\n")
 # The built-in tools, each with its one argument.
 BUILT_IN = {
     "code_interpreter": "code",

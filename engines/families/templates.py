@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.model_files import read_json
+from sightserve.engines.model_files import TOOL_TEMPLATE, read_json
 
 
 def read_template(folder: Path) -> str:
@@ -24,7 +24,7 @@ def nested(template: str) -> str:
 def _named_templates(folder: Path) -> dict[str, str]:
     files = {
         "default": folder / "chat_template.jinja",
-        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+        "tool_use": folder / TOOL_TEMPLATE,
     }
     if files["default"].exists():
         return {name: file.read_text("utf-8-sig") for name, file in files.items() if file.exists()}

@@ -8,7 +8,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils._validators import validate_repo_id
 
 from sightserve.engines.errors import StartupError
-from sightserve.engines.model_files import GENAI_CONFIG
+from sightserve.engines.model_files import GENAI_CONFIG, TOOL_TEMPLATE
 
 SETTINGS = ("*.json", "*.jinja")
 CHECKPOINT_WEIGHTS, ONNX_WEIGHTS = ("model*.safetensors",), ("*.onnx", "*data")
@@ -36,7 +36,8 @@ class Address(NamedTuple):
         """Of the repository's files. None, if there is no model that we can read."""
         is_onnx = self.subfolder + GENAI_CONFIG in names
         weights = self._matching(names, ONNX_WEIGHTS if is_onnx else CHECKPOINT_WEIGHTS)
-        return self._matching(names, SETTINGS) + weights if weights else []
+        for_tools = [name for name in names if name == self.subfolder + TOOL_TEMPLATE]
+        return self._matching(names, SETTINGS) + for_tools + weights if weights else []
 
     def _matching(self, names: Collection[str], patterns: tuple[str, ...]) -> list[str]:
         here = {name: own for name in names if self.subfolder + (own := name.rpartition("/")[2]) == name}

@@ -18,7 +18,7 @@ from sightserve.server.generation.replies import (
     usage_in_chunk,
     usage_of,
 )
-from sightserve.server.tools.calls import CallPiece, whole_calls
+from sightserve.server.tools.parsing import CallPiece, whole_calls
 from sightserve.server.tools.toolbox import Call
 from sightserve.server.wire import JsonObject
 
@@ -63,7 +63,7 @@ async def whole(body: ChatRequest, answers: Answers) -> ChatCompletion:
     choices: list[ChatChoice] = [
         {
             "index": ending.choice,
-            "message": _message(answer, answers.are_calls),
+            "message": _message(answer, ending.is_calling),
             "logprobs": _logprobs(body, answer),
             "finish_reason": ending.reason,
             **confidence_of(ending),
@@ -82,15 +82,20 @@ async def chunks(body: ChatRequest, answers: Answers) -> AsyncIterator[JsonObjec
         return {**heading, "choices": [choice], **usage_in_chunk(answers, body.stream_options)}
 
     # Clients join the deltas, so an empty string here would give a message of calls some content.
-    opening = {"role": "assistant", "content": None if answers.are_calls else ""}
+    opening = {"role": "assistant", "content": None if answers.may_be_calls else ""}
     for index in range(body.n):
         yield chunk(index, opening)
     async for event in answers.events():
         if isinstance(event, Ending):
+            if answers.may_be_calls and not event.is_calling:  # text is content, even if it is empty
+                yield chunk(event.choice, {"content": ""})
             yield chunk(event.choice, {}, finish_reason=event.reason, **confidence_of(event))
             continue
-        deltas: list[JsonObject] = [{"tool_calls": [_call_delta(piece)]} for piece in event.calls]
-        first, *others = deltas or [{} if answers.are_calls else {"content": event.text}]
+        deltas: list[JsonObject] = [{"content": event.text}] if event.text or not answers.may_be_calls else []
+        deltas += [{"tool_calls": [_call_delta(piece)]} for piece in event.calls]
+        if not (deltas or event.logprobs):
+            continue
+        first, *others = deltas or [{}]
         yield chunk(event.choice, first, logprobs=_logprobs(body, event))
         for delta in others:
             yield chunk(event.choice, delta)
@@ -98,10 +103,10 @@ async def chunks(body: ChatRequest, answers: Answers) -> AsyncIterator[JsonObjec
         yield {**heading, "choices": [], "usage": usage_of(answers)}
 
 
-def _message(answer: Piece, is_calls: bool) -> AssistantMessage:
+def _message(answer: Piece, is_calling: bool) -> AssistantMessage:
     message: AssistantMessage = {
         "role": "assistant",
-        "content": None if is_calls else answer.text,
+        "content": None if is_calling and not answer.text else answer.text,
         "refusal": None,
     }
     if calls := whole_calls(answer.calls):

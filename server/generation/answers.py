@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Literal, NamedTuple
 
 from sightserve.engines.contract import (
@@ -17,7 +18,7 @@ from sightserve.server.generation.confidence import Confidence, confidence_in, c
 from sightserve.server.generation.jobs import Job, Question
 from sightserve.server.generation.reception import Reception
 from sightserve.server.generation.usage import Usage
-from sightserve.server.tools.calls import CallPiece, CallReader
+from sightserve.server.tools.parsing import CallPiece, CallReader
 
 Reason = Literal["stop", "length", "tool_calls"]
 
@@ -33,6 +34,7 @@ class Ending(NamedTuple):
     choice: int
     reason: Reason
     confidence: Confidence | None
+    is_calling: bool  # even if it was cut before the first name
 
 
 class Answers:
@@ -47,11 +49,13 @@ class Answers:
         if isinstance(task, Question):
             task = await asyncio.to_thread(task.job_after, await self._answer_to(task))
         self._job = task
-        for first_choice, accepted in (await self._reception.start(task.requests)).items():
+        with _counting_tools() if self.may_be_calls else nullcontext():
+            verdicts = await self._reception.start(task.requests)
+        for first_choice, accepted in verdicts.items():
             self.usage.add_prompt(accepted, first_choice)
 
     @property
-    def are_calls(self) -> bool:
+    def may_be_calls(self) -> bool:
         return self._job.call_format is not None
 
     @property
@@ -69,7 +73,8 @@ class Answers:
             if isinstance(event, Delta):
                 yield readers[event.choice].piece(event)
             else:
-                yield readers.pop(event.choice).ending(event)
+                for last in readers.pop(event.choice).end(event):
+                    yield last
 
     async def by_choice(self) -> list[tuple[Piece, Ending]]:
         """The same events, with each choice's pieces joined."""
@@ -83,39 +88,51 @@ class Answers:
         return [(_joined(end.choice, pieces.get(end.choice, [])), end) for end in sorted(endings)]
 
     async def _answer_to(self, question: Question) -> list[TokenLogprobs]:
-        try:
+        with _counting_tools():
             deltas = await self._reception.ask(question.request)
-        except RequestError as error:
-            if error.code == "context_length_exceeded":
-                error.args = (f"{error} The text includes the list of tools.",)
-            raise
         return [token for delta in deltas for token in delta.logprobs]
+
+
+@contextmanager
+def _counting_tools() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if error.code == "context_length_exceeded":
+            error.args = (f"{error} The text includes the list of tools.",)
+        raise
 
 
 class _Reader:
     """Follows one choice."""
 
     def __init__(self, job: Job, request: Request, choice: int) -> None:
-        self._call_format = job.call_format
-        self._calls = job.call_format and CallReader(job.call_format)
+        self._job = job
+        self._calls = CallReader(job.call_format) if job.call_format else None
         self._request = request
         self._choice = choice
         self._texts: list[str] = []
 
     def piece(self, delta: Delta) -> Piece:
         self._texts.append(delta.text)
-        if self._calls:
-            return Piece(self._choice, "", self._calls.read(delta.text), delta.logprobs)
-        return Piece(self._choice, delta.text, [], delta.logprobs)
+        if not self._calls:
+            return Piece(self._choice, delta.text, [], delta.logprobs)
+        text, calls = self._calls.read(delta.text)
+        return Piece(self._choice, text, calls, delta.logprobs)
 
-    def ending(self, finished: Finished) -> Ending:
-        reason: Reason = "tool_calls" if self._calls and finished.reason == "stop" else finished.reason
-        return Ending(self._choice, reason, self._confidence(finished) if self._request.wants_odds else None)
+    def end(self, finished: Finished) -> Iterator[Piece | Ending]:
+        if self._calls and (text := self._calls.flush()):
+            yield Piece(self._choice, text, [], [])
+        is_calling = self._calls is not None and self._calls.is_calling
+        reason: Reason = "tool_calls" if is_calling and finished.reason == "stop" else finished.reason
+        confidence = self._confidence(finished) if self._request.wants_odds else None
+        yield Ending(self._choice, reason, confidence, is_calling)
 
     def _confidence(self, finished: Finished) -> Confidence:
-        text, constraint = "".join(self._texts).encode(), self._request.constraint
-        if self._call_format:
-            return confidence_in_calls(text, finished.odds, self._call_format.is_parallel)
+        text, call_format = "".join(self._texts).encode(), self._job.call_format
+        if call_format and self._calls and self._calls.is_calling:
+            return confidence_in_calls(text, finished.odds, self._calls.spans, call_format.is_parallel)
+        constraint = self._job.text_schema or self._request.constraint
         if constraint and constraint.kind == "json":
             return confidence_in(text, finished.odds, is_whole=finished.reason == "stop")
         return {}

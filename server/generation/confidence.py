@@ -15,12 +15,14 @@ Confidence = dict[str, float]  # by JSON pointer
 _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*+(?P<quote>")?|\[\s*\]|\{\s*\}|[][{},:]|(?P<bare>[^][{},:"\s]+)')
 
 
-def confidence_in_calls(text: bytes, odds: list[Odds], is_parallel: bool) -> Confidence:
+def confidence_in_calls(
+    text: bytes, odds: list[Odds], spans: list[tuple[int, int]], is_parallel: bool
+) -> Confidence:
     """Where there may be several calls, their arguments are addressed as an array."""
     return {
         f"/{number}" * is_parallel + pointer: value
-        for number, arguments in enumerate(re.finditer(rb"\{.*", text))
-        for pointer, value in confidence_in(text[: arguments.end()], odds, arguments.start()).items()
+        for number, (start, end) in enumerate(spans)
+        for pointer, value in confidence_in(text[:end], odds, start).items()
     }
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from sightserve.engines.chat_template import Turn
-from sightserve.engines.contract import Constraint, Request, Sampling, Stopping, TokenLogprobs
+from sightserve.engines.contract import Constraint, Request, Sampling, Stopping, TokenLogprobs, ToolSyntax
 from sightserve.engines.errors import RequestError, TemplateRefusal
 from sightserve.engines.schemas.limits import Work
 from sightserve.server.generation.descriptions import fields_of, key_meanings, note_on
@@ -13,6 +13,7 @@ from sightserve.server.generation.messages import Conversation, Loaded
 from sightserve.server.generation.prompting import PromptWriter
 from sightserve.server.tools.calls import CallFormat
 from sightserve.server.tools.history import native_turns, plain_turns
+from sightserve.server.tools.native import NativeFormat, definition_of
 from sightserve.server.tools.picking import Picking
 from sightserve.server.tools.toolbox import Tool, Toolbox
 from sightserve.server.tools.wording import note_on_calls
@@ -44,7 +45,8 @@ class Brief:
 @dataclass(frozen=True)
 class Job:
     requests: list[Request]  # whose choices are numbered one after the other
-    call_format: CallFormat | None = None  # if the answers are calls
+    call_format: CallFormat | None = None  # if the answers may be calls
+    text_schema: Constraint | None = None  # for those that then are not
 
     @property
     def num_answers(self) -> int:
@@ -79,14 +81,38 @@ class Planner:
         self._turns = plain_turns(conversation.messages, media)
 
     def plan(self) -> Job | Question:
+        if syntax := self._usable_syntax():
+            with suppress(TemplateRefusal):  # our own wording asks less of a template
+                return self._in_syntax(syntax)
         if not (toolbox := self._conversation.toolbox):
-            if syntax := self._writer.tool_syntax:
-                with suppress(TemplateRefusal):
-                    return self._text(native_turns(self._conversation.messages, self._media, syntax))
             return self._text(self._turns)
         if toolbox.is_required and len(toolbox.tools) == 1:
             return self._calls(toolbox.tools, toolbox.is_parallel)
         return self._which_tools(toolbox)
+
+    def _usable_syntax(self) -> ToolSyntax | None:
+        conversation, constraint = self._conversation, self._blank.constraint
+        if conversation.starts_at == "message" and conversation.messages[-1].calls:
+            return None  # the answer would start inside the syntax
+        may_be_text = conversation.toolbox and not conversation.toolbox.is_required
+        if may_be_text and constraint and constraint.kind != "json":
+            return None  # such text could spell a call that no schema has checked
+        return self._writer.tool_syntax
+
+    def _in_syntax(self, syntax: ToolSyntax) -> Job:
+        turns = native_turns(self._conversation.messages, self._media, syntax)
+        if not (toolbox := self._conversation.toolbox):
+            return self._text(turns)
+        schema = None if toolbox.is_required else self._blank.constraint
+        call_format = NativeFormat(toolbox.tools, toolbox.is_parallel, syntax, toolbox.is_required, schema)
+        fields, definitions = fields_of(schema), [*map(definition_of, toolbox.tools)]
+        request = replace(
+            self._blank,
+            prompt=self._writer.write(turns, self._conversation, note_on(fields), definitions),
+            constraint=self._checking_all(call_format.constraint()),
+            key_meanings=key_meanings(fields),
+        )
+        return Job([request], call_format, schema)
 
     def _text(self, turns: list[Turn]) -> Job:
         fields = fields_of(self._blank.constraint)

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any
 
+from sightserve.engines.contract import TokenLogprobs
 from sightserve.engines.errors import EngineError, RequestError
 from sightserve.server.generation.answers import Answers, Ending, Piece
 from sightserve.server.generation.replies import token_logprobs
@@ -17,7 +18,7 @@ from sightserve.server.responses.objects import (
     response_usage,
 )
 from sightserve.server.responses.wire import ResponseRequest
-from sightserve.server.tools.calls import CallPiece
+from sightserve.server.tools.parsing import CallPiece
 from sightserve.server.wire import JsonObject
 
 
@@ -48,6 +49,7 @@ class _Builder:
         self._answers = answers
         self._items = self.response["output"]
         self._numbers = count()
+        self._logprobs: list[TokenLogprobs] = []  # that wait for their text
 
     def event(self, kind: str, **fields: Any) -> JsonObject:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -55,25 +57,27 @@ class _Builder:
     def take(self, event: Piece | Ending) -> Iterator[JsonObject]:
         if isinstance(event, Ending):
             yield from self._end(event)
-        elif self._answers.are_calls:
-            for piece in event.calls:
-                yield from self._add_to_call(piece)
-        else:
-            yield from self._add_text(event)
+            return
+        self._logprobs += event.logprobs
+        if event.text or not self._answers.may_be_calls:
+            yield from self._add_text(event.text)
+        for piece in event.calls:
+            yield from self._add_to_call(piece)
 
     def failure(self, error: RequestError | EngineError) -> JsonObject:
         code = "invalid_prompt" if isinstance(error, RequestError) else "server_error"
         self.response["status"], self.response["error"] = "failed", {"code": code, "message": str(error)}
         return self.event("failed", response=self.response)
 
-    def _add_text(self, piece: Piece) -> Iterator[JsonObject]:
+    def _add_text(self, text: str) -> Iterator[JsonObject]:
         yield from self._open_message()
         (item,) = self._items
         assert item["type"] == "message"
-        part, logprobs = item["content"][0], token_logprobs(piece.logprobs)
-        part["text"] += piece.text
+        part, logprobs = item["content"][0], token_logprobs(self._logprobs)
+        self._logprobs = []
+        part["text"] += text
         part["logprobs"] += logprobs
-        yield self._within_item("output_text.delta", content_index=0, delta=piece.text, logprobs=logprobs)
+        yield self._within_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def _open_message(self) -> Iterator[JsonObject]:
         if self._items:

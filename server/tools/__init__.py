@@ -1,1 +1,1 @@
-"""Tool calls, for any model: the grammar writes them, so no chat template needs to know of tools."""
+"""Tool calls, in the syntax of the model's chat template or, for any other model, in one of our own."""

@@ -1,7 +1,6 @@
-"""How calls are written: one a line, as `name {arguments}`. The name is left out if there is only one."""
+"""Calls for any model: one a line, as `name {arguments}`. The name is left out if there is only one."""
 
 import json
-import secrets
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,15 +8,14 @@ from sightserve.engines.contract import Constraint
 from sightserve.server.tools.toolbox import Call, Tool
 
 MAX_CALLS = 16  # small models repeat themselves without end
+NAME = r"(?P<name>[\w-]+)"
 
 
-class CallPiece(NamedTuple):
-    """Some of a call's arguments. A call's first piece has none, and alone has its id and name."""
+class Openings(NamedTuple):
+    """What turns an answer that may be text into calls."""
 
-    number: int
-    arguments: str = ""
-    id: str = ""
-    name: str = ""
+    at_start: tuple[str, ...]
+    anywhere: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,16 @@ class CallFormat:
     @property
     def has_names(self) -> bool:
         return len(self.tools) > 1
+
+    @property
+    def heading(self) -> str:
+        """A regex for what leads up to a call's arguments."""
+        return f"{NAME} " if self.has_names else r"(?=\{)"
+
+    @property
+    def openings(self) -> Openings | None:
+        """None if the answer is calls from its start."""
+        return None
 
     def constraint(self) -> Constraint:
         parts = parts_for(self.tools)
@@ -45,41 +53,3 @@ def parts_for(tools: list[Tool]) -> dict[str, Constraint]:
 
 def as_text(call: Call) -> str:
     return f"{call.name} {call.arguments}"
-
-
-class CallReader:
-    """Takes apart what the grammar has let through, however it is cut into pieces."""
-
-    def __init__(self, call_format: CallFormat) -> None:
-        self._format = call_format
-        self._num_calls = 0
-        self._name: str | None = ""  # as far as it has come, and None within the arguments
-
-    def read(self, text: str) -> list[CallPiece]:
-        pieces = []
-        for index, line in enumerate(text.split("\n")):
-            if index:
-                self._name = ""
-            if self._name is not None and line:
-                if self._format.has_names:
-                    name, has_ended, line = (self._name + line).partition(" ")
-                    if not has_ended:
-                        self._name = name
-                        continue
-                else:
-                    name = self._format.tools[0].name
-                pieces.append(CallPiece(self._num_calls, id=f"call_{secrets.token_hex(12)}", name=name))
-                self._num_calls, self._name = self._num_calls + 1, None
-            if line:
-                pieces.append(CallPiece(self._num_calls - 1, line))
-        return pieces
-
-
-def whole_calls(pieces: list[CallPiece]) -> list[Call]:
-    return [
-        Call(
-            first.id, first.name, "".join(piece.arguments for piece in pieces if piece.number == first.number)
-        )
-        for first in pieces
-        if first.id
-    ]

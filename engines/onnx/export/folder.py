@@ -93,6 +93,7 @@ def write_folder(
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n")
     for name in SETTINGS_FILES:
         if (checkpoint / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(checkpoint / name, folder / name)
 
 
