@@ -178,7 +178,7 @@ class ToolSyntax:
     joints: tuple[str, ...]  # with none, an answer has one call
     token_ids: Mapping[str, int]  # of the control tokens in all those
     prose_ids: tuple[int, ...]  # of the control tokens that are part of ordinary text, as `<think>` is
-    needs_opener: bool = True  # or a head opens the calls too, at the very start of an answer
+    needs_opener: bool = True  # or a call may also stand without it, at the very start of an answer
     # What the template can write in one message with a call.
     holds_text: bool = True
     holds_more_calls: bool = True

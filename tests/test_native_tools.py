@@ -106,8 +106,8 @@ def test_llama_owes_no_further_call_after_a_joint(llama, joint):
     assert answer(llama, as_llama(OSLO) + joint) == (None, [OSLO], "tool_calls")
 
 
-def test_llama_may_quote_a_call_within_its_text(llama):
-    line = 'Like so: {"name": "weather", "parameters": {}}'
+@pytest.mark.parametrize("line", ['Like so: {"name": "weather", "parameters": {}}', '{"name": "weatherman"}'])
+def test_llama_may_write_json_that_is_no_call(llama, line):
     assert answer(llama, line) == (line, [], "stop")
 
 
@@ -120,7 +120,8 @@ def test_control_tokens_of_ordinary_text_may_come_before_a_call(qwen):
     "wish", [("wipe_disk", "{}"), ("weather", '{"city": "a", "x": 1}'), ("weather", "[]")]
 )
 def test_an_opened_call_is_held_to_a_tool_and_its_schema(model, wish, by_token):
-    for line in {model.write(wish), model.write(wish).removeprefix("<|python_tag|>")}:
+    tagged = model.write(wish)
+    for line in {tagged, tagged.removeprefix("<|python_tag|>") if wish[0] == "weather" else tagged}:
         model.says(line, by_token=by_token)
         ((name, arguments),) = calls(model.ask("Hi", tools=[WEATHER], max_tokens=200))
         assert name == "weather" and [*json.loads(arguments)] == ["city"]

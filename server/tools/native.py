@@ -11,6 +11,8 @@ from sightserve.engines.schemas.limits import checked_json
 from sightserve.server.tools.calls import MAX_CALLS, NAME, CallFormat, Openings, parts_for
 from sightserve.server.tools.toolbox import Tool
 
+CAPTURED = f'[capture="{CALLS_OPENED}"]'
+
 
 def definition_of(tool: Tool) -> Definition:
     with reading_constraint(tool.arguments.param):
@@ -33,25 +35,18 @@ class NativeFormat(CallFormat):
             return None
         if self.schema:  # whose answers may start like a head, and quote the opener
             return Openings((self.syntax.opener,))
-        return Openings(() if self.syntax.needs_opener else self.syntax.heads, self.syntax.opener)
+        return Openings(tuple(bare for tool in self.tools for bare in self._bare(tool)), self.syntax.opener)
 
     def constraint(self) -> Constraint:
         syntax, parts = self.syntax, parts_for(self.tools)
-        calls = [
-            f"{json.dumps(tool.name)} {self._one_of(syntax.middle)} @{rule}"
-            for tool, rule in zip(self.tools, parts, strict=True)
-        ]
-        joint = self._one_of(*syntax.joints)
-        more = f" ({joint} head call){{0,{MAX_CALLS - 1}}}"
-        if (
-            not syntax.needs_opener
-        ):  # a joint may come in the last token of a call, and must not force another
-            more += f" {joint}?"
+        names = {part: json.dumps(f'{tool.name}"') for part, tool in zip(parts, self.tools, strict=True)}
         rules = [
-            *self._opening_rules(),
+            *self._start(list(parts)),
             f"head: {self._one_of(*syntax.heads)}",
-            "calls: call" + more * (self.is_parallel and bool(syntax.joints)),
-            f"call: ({' | '.join(calls)}) {self._one_of(syntax.tail)}",
+            "call: " + " | ".join(f"{name} middle @{part} tail" for part, name in names.items()),
+            f"middle{CAPTURED}: {self._one_of(syntax.middle[1:])}",  # its quote has ended the name
+            f"tail: {self._one_of(syntax.tail)}",
+            f"more: {self._more()}",
         ]
         return Constraint(
             "grammar",
@@ -62,24 +57,33 @@ class NativeFormat(CallFormat):
             starts_free=not (self.is_required or self.schema),
         )
 
-    def _opening_rules(self) -> list[str]:
-        """All up to the first name. They must agree with `openings`."""
+    def _start(self, parts: list[str]) -> list[str]:
+        """These rules must agree with `openings`."""
         syntax, opener = self.syntax, self._one_of(self.syntax.opener)
-        opened = f'opened[capture="{CALLS_OPENED}"]'
         if self.is_required:
-            return ["start: opened calls", f"{opened}: {opener}{'' if syntax.needs_opener else '?'} head"]
+            return [f"start: {opener}{'' if syntax.needs_opener else '?'} head call more"]
         if self.schema:
-            return ["start: @text | opened head calls", f"{opened}: {opener}"]
-        # A lazy terminal ends the prose as soon as it matches, so that no call can pass for prose.
+            return ["start: @text | opener head call more", f"opener{CAPTURED}: {opener}"]
         earlier = f"(PROSE? <[{','.join(map(str, syntax.prose_ids))}]>)* " * bool(syntax.prose_ids)
-        ways = [f"{earlier}(spelt | PROSE? {opener}) head", *["bare"] * (not syntax.needs_opener)]
-        return [
-            f"start: {earlier}PROSE? | opened calls",
-            f"{opened}: {' | '.join(ways)}",
-            f"spelt[lazy]: PROSE? {json.dumps(syntax.opener)}",
-            f"bare[lazy]: {' | '.join(map(json.dumps, syntax.heads))}",
-            "PROSE: /(?s:.+)/",
-        ]
+        ways = [f"{earlier}(PROSE? | (spelt | PROSE? {opener}) head call more)"]
+        # A lazy terminal ends the prose as soon as it matches, so that no call can pass for prose.
+        rules = ["PROSE: /(?s:.+)/", f"spelt[lazy]: PROSE? {json.dumps(syntax.opener)}"]
+        for part, tool in zip(parts, self.tools, strict=True):
+            if bare := self._bare(tool):
+                ways.append(f"bare-{part} middle @{part} tail more")
+                rules.append(f"bare-{part}[lazy]: {' | '.join(map(json.dumps, bare))}")
+        return [f"start: {' | '.join(ways)}", *rules]
+
+    def _bare(self, tool: Tool) -> list[str]:
+        """What opens a call without the opener. It takes a known name, since other JSON starts alike."""
+        return [] if self.syntax.needs_opener else [f'{head}{tool.name}"' for head in self.syntax.heads]
+
+    def _more(self) -> str:
+        if not (self.is_parallel and self.syntax.joints):
+            return '""'
+        joint = self._one_of(*self.syntax.joints)
+        # A joint with no opener may come in the last token of a call, and must not force another.
+        return f"({joint} head call){{0,{MAX_CALLS - 1}}}" + f" {joint}?" * (not self.syntax.needs_opener)
 
     def _one_of(self, *texts: str) -> str:
         """As Lark, with the control tokens by id."""
