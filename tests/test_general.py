@@ -78,11 +78,11 @@ def assert_same(reply, reference, messages, tolerance=2e-4):
     assert logprobs(reply) == pytest.approx(values, abs=tolerance)
 
 
-def assert_same_among_others(server, reference, conversations):
+def assert_same_among_others(server, reference, conversations, **options):
     with ThreadPoolExecutor(len(conversations)) as pool:
         replies = list(pool.map(lambda messages: ask(server, messages, max_tokens=40), conversations))
     for reply, messages in zip(replies, conversations, strict=True):
-        assert_same(reply, reference, messages)
+        assert_same(reply, reference, messages, **options)
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -168,6 +168,14 @@ def test_sounds_reach_a_model_that_takes_them(serve, tmp_path):
         for part, reason in (WIDE, "takes no image"), (hiss(4.1), "Audio 1 .* 4 seconds"):
             with pytest.raises(openai.BadRequestError, match=reason):
                 ask(server, [user(part, "What is it?")])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_gpu(serve, tmp_path, name):
+    reference = save_tiny_vlm(getattr(tiny_vlms, name), tmp_path)
+    with serve(tmp_path, "--device", "cuda", "--kv-cache-mb", 64, "--step-tokens", 16) as server:
+        assert_same_among_others(server, reference, CONVERSATIONS * 2, tolerance=0.01)  # TF32 convolutions
 
 
 @pytest.mark.exhaustive
