@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -140,6 +142,15 @@ def test_what_cannot_be_served_is_named(load, tmp_path):
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=r"lacks 1 of the model's tensors, such as .*linear_2"):
         load(tmp_path)
+
+
+def test_only_a_model_that_takes_sound_needs_pyav(load, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    save_tiny_vlm(tiny_vlms.qwen2_audio, tmp_path)
+    with pytest.raises(StartupError, match=r"Install sightserve\[media\]"):
+        load(tmp_path)
+    code = "import sys; sys.modules['av'] = None; import sightserve.engines.transformers.loading"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("torchvision")), reason="torchvision is installed")

@@ -34,6 +34,8 @@ class GeneralFamily(Family):
         self._own_format = replace(super().chat_format(), takes_parts=self.processor is not self.tokenizer)
         self.markers = self._find_markers()
         self.modalities = frozenset(self.markers)
+        if Modality.AUDIO in self.modalities and not has_av():
+            raise StartupError("This model takes sound, which needs PyAV. Install sightserve[media].")
         # What any picture or sound costs, as measured once the model has seen one.
         self.usual_picture_tokens = 0
         self.extra_tokens = dict.fromkeys(self.modalities, 0)
@@ -91,7 +93,7 @@ class GeneralFamily(Family):
         """Of the media that the processor takes and the chat template has a place for."""
         takers = {
             Modality.IMAGE: getattr(self.processor, "image_processor", None),
-            Modality.AUDIO: self.listener if has_av() else None,
+            Modality.AUDIO: self.listener,
         }
         markers = {}
         for modality, taker in takers.items():

@@ -14,7 +14,6 @@ from sightserve.engines.picture_intake import PictureIntake, named
 from sightserve.engines.pictures import open_at
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.recent import Recent
-from sightserve.engines.sounds import open_sound
 from sightserve.engines.tiles import Bundle, Token, TokenisedPrompt
 from sightserve.engines.transformers.family import GeneralFamily
 from sightserve.engines.transformers.processing import Processed, process
@@ -91,6 +90,8 @@ class ProcessorIntake(PictureIntake):
     def _opening(self, media: Media, name: str) -> Callable[[], Any]:
         if media.modality == Modality.IMAGE:
             return partial(open_at, media.data, name, media.detail)
+        from sightserve.engines.sounds import open_sound  # needs an extra
+
         rate = self.family.listener.sampling_rate
         # A processor would cut off what is beyond its window.
         most_samples = getattr(self.family.listener, "n_samples", MAX_SOUND_SECONDS * rate)
