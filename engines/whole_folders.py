@@ -38,7 +38,7 @@ def make_whole(folder: Path, fill: Fill) -> bool:
             return False
         partial.mkdir()
         fill(partial)
-        for path in [*partial.iterdir(), partial]:
+        for path in [*partial.rglob("*"), partial]:
             _flush(path)  # or a power cut could leave the new name over empty files
         partial.rename(folder)
     return True

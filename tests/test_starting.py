@@ -21,7 +21,7 @@ from serving import COMMAND, wait_until
 
 from sightserve.engines import cgroups, devices, loading, memory, processor, whole_folders
 from sightserve.engines.errors import StartupError
-from sightserve.engines.model_files import weight_files
+from sightserve.engines.model_files import TOOL_TEMPLATE, weight_files
 from sightserve.engines.onnx import runner, sessions
 from sightserve.engines.onnx.runner import OnnxRunner
 from sightserve.engines.options import EngineOptions
@@ -146,6 +146,22 @@ def test_a_hub_that_is_away_matters_only_without_a_copy(user, hub):
 def test_an_earlier_releases_download_serves_offline(user):
     shutil.copytree(EXPORT, user.data / "downloads/acme/tiny")
     user.serves("acme/tiny", HF_HUB_OFFLINE="1")
+
+
+def test_a_template_for_tools_is_fetched_but_a_copy_without_it_is_whole(user, hub):
+    def located():
+        script = "import sys, pathlib, sightserve.engines.model_files as m; "
+        script += "print(end=str(m.locate('acme/nested/cpu/int4', pathlib.Path(sys.argv[1]))))"
+        command = [sys.executable, "-c", script, user.data]
+        return Path(subprocess.check_output(command, env=user.environment, text=True))
+
+    hub.repositories["acme/nested"][f"cpu/int4/{TOOL_TEMPLATE}"] = b"For tools"
+    assert (located() / TOOL_TEMPLATE).read_text() == "For tools"
+    shutil.rmtree(user.data)
+    (link,) = user.folder.rglob(TOOL_TEMPLATE)
+    link.unlink()
+    user.environment["HF_HUB_OFFLINE"] = "1"
+    assert files_of(located()) == files_of(EXPORT)
 
 
 def test_a_full_disk(user, tmp_path):

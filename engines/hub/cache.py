@@ -10,6 +10,7 @@ from huggingface_hub import constants, get_cached_repo_tree
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
 from sightserve.engines.hub.address import Address
+from sightserve.engines.model_files import TOOL_TEMPLATE
 from sightserve.engines.whole_folders import kept_folder
 
 
@@ -22,7 +23,9 @@ def last_whole_snapshot(address: Address) -> Path | None:
             names = [file.path for file in get_cached_repo_tree(address.repository, revision=snapshot.name)]
         except CachedRepoTreeNotFoundError:  # programs that fetch single files keep no list
             names = _files(address, snapshot)
-        if (needed := address.needs(names)) and all((snapshot / name).exists() for name in needed):
+        # Earlier releases did not fetch the template for tools, and a model runs without it.
+        needed = set(address.needs(names)) - {address.subfolder + TOOL_TEMPLATE}
+        if needed and all((snapshot / name).exists() for name in needed):
             return snapshot
     return None
 
@@ -41,7 +44,8 @@ def without_links(address: Address, snapshot: Path, downloads: Path) -> Path:
 
     def fill(folder: Path) -> None:
         for name in address.needs(_files(address, snapshot)):
-            source, target = (snapshot / name).resolve(), folder / Path(name).name
+            source, target = (snapshot / name).resolve(), folder / name.removeprefix(address.subfolder)
+            target.parent.mkdir(exist_ok=True)
             try:
                 os.link(source, target)
             except OSError:  # on another disk
@@ -55,4 +59,4 @@ def _root(address: Address) -> Path:
 
 
 def _files(address: Address, snapshot: Path) -> list[str]:
-    return [address.subfolder + path.name for path in (snapshot / address.subfolder).glob("*")]
+    return [path.relative_to(snapshot).as_posix() for path in (snapshot / address.subfolder).rglob("*")]
