@@ -173,12 +173,12 @@ class ToolSyntax:
 
     opener: str
     heads: tuple[str, ...]  # any one of them
-    middle: str
+    middles: tuple[str, ...]  # likewise
     tail: str
     joints: tuple[str, ...]  # with none, an answer has one call
-    token_ids: Mapping[str, int]  # of the control tokens in all those
-    prose_ids: tuple[int, ...]  # of the control tokens that are part of ordinary text, as `<think>` is
-    needs_opener: bool = True  # or a call may also stand without it, at the very start of an answer
+    token_ids: Mapping[str, int] = field(default_factory=dict)  # of the control tokens in all those
+    prose_ids: tuple[int, ...] = ()  # of the control tokens besides the opener that text may hold: `<think>`
+    needs_opener: bool = True  # before every call; otherwise only before a first one that follows text
     # What the template can write in one message with a call.
     holds_text: bool = True
     holds_more_calls: bool = True

@@ -101,14 +101,37 @@ def test_llama_may_open_a_call_in_several_ways(llama, tag, head):
     assert answer(llama, line) == answer(llama, line, tool_choice="required") == (None, [OSLO], "tool_calls")
 
 
+@pytest.mark.parametrize("spacing", [{"indent": 4}, {"indent": 2}, {"separators": ",:"}], ids=str)
+def test_llamas_call_is_one_however_it_is_spaced(llama, spacing):
+    call = {"type": "function", "name": "weather_clock", "parameters": {}}
+    assert answer(llama, json.dumps(call, **spacing)) == (None, [NOON], "tool_calls")
+
+
 @pytest.mark.parametrize("joint", ["\n", ";"])
-def test_llama_owes_no_further_call_after_a_joint(llama, joint):
-    assert answer(llama, as_llama(OSLO) + joint) == (None, [OSLO], "tool_calls")
+def test_no_further_call_is_owed_after_a_joint(model, joint):
+    assert answer(model, model.write(OSLO) + joint) == (None, [OSLO], "tool_calls")
 
 
 @pytest.mark.parametrize("line", ['Like so: {"name": "weather", "parameters": {}}', '{"name": "weatherman"}'])
 def test_llama_may_write_json_that_is_no_call(llama, line):
     assert answer(llama, line) == (line, [], "stop")
+
+
+@pytest.mark.parametrize("by_token", [True, False], ids=["in tokens", "spelt out"])
+def test_a_mention_of_the_tags_is_text(qwen, by_token):
+    words = "<think>Use <tool_call></tool_call> or <tool_call> \n<tool_call>"
+    assert answer(qwen, words, by_token) == (words, [], "stop")
+    assert answer(qwen, words + in_tags(NOON), by_token) == (words, [NOON], "tool_calls")
+
+
+def test_a_mention_of_the_python_tag_is_text(llama):
+    words = "Use <|python_tag|> first."
+    assert answer(llama, words, by_token=False) == (words, [], "stop")
+
+
+@pytest.mark.parametrize("gap", ["", " ", "\n\n"])
+def test_a_call_need_not_start_on_the_line_after_its_tag(qwen, gap):
+    assert answer(qwen, in_tags(OSLO).replace("\n", gap, 1)) == (None, [OSLO], "tool_calls")
 
 
 def test_control_tokens_of_ordinary_text_may_come_before_a_call(qwen):

@@ -11,7 +11,14 @@ from sightserve.engines.prompt import BREAK, Media, Modality
 
 BEGIN, IMAGE, PYTHON_TAG = "<|begin_of_text|>", "<|image|>", "<|python_tag|>"
 STOP_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
-HEADS = ('{"name": "', '{"type": "function", "name": "')  # as the templates write a call, and as Meta does
+# What Llama writes before and after a call's name: on one line, without spaces, or indented.
+_GAPS = [("", " ", " "), ("", "", ""), ("\n  ", "\n  ", " "), ("\n    ", "\n    ", " ")]
+HEADS = tuple(
+    f'{{{first}{kind}"name":{colon}"'
+    for first, comma, colon in _GAPS
+    for kind in ("", f'"type":{colon}"function",{comma}')  # as the templates have it, and as Meta's code does
+)
+MIDDLES = tuple(f'",{comma}"parameters":{colon}' for _, comma, colon in _GAPS)
 JOINTS = ("", ";", "; ", "\n")
 # The built-in tools, each with its one argument.
 BUILT_IN = {

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from sightserve.engines.chat_template import ChatTemplate, Definition, MadeCall, Parts
@@ -34,24 +35,29 @@ def tool_syntax_of(chat_format: ChatFormat, folder: Path) -> ToolSyntax | None:
     tokens = control_tokens(folder)
     if call := _IN_TAGS.search(one):
         joint = re.search(rf"{re.escape(call[0])}(\s*){re.escape(call[0])}", two)
-        opener, heads, joints = TAG, [call["head"]], [joint[1] + TAG] if joint else []
+        syntax = ToolSyntax(
+            TAG, (call["head"],), (call["middle"],), call["tail"], (joint[1],) if joint else ()
+        )
     elif (call := _AS_LLAMA.search(one)) and llama3.PYTHON_TAG in tokens:
-        opener, heads, joints = llama3.PYTHON_TAG, [call["head"], *llama3.HEADS], [*llama3.JOINTS]
+        heads, middles = _each_once(call["head"], *llama3.HEADS), _each_once(call["middle"], *llama3.MIDDLES)
+        syntax = ToolSyntax(
+            llama3.PYTHON_TAG, heads, middles, call["tail"], llama3.JOINTS, needs_opener=False
+        )
     else:
         return None
-    named = {name: token.id for name, token in tokens.items() if name in opener or name in call["tail"]}
-    return ToolSyntax(
-        opener,
-        tuple(dict.fromkeys(heads)),
-        call["middle"],
-        call["tail"],
-        tuple(joints),
+    named = {name: token.id for name, token in tokens.items() if name in syntax.opener or name in syntax.tail}
+    spoken = [name for name, token in tokens.items() if name in named or not token.is_special]
+    return replace(
+        syntax,
         token_ids=named,
-        prose_ids=tuple(t.id for name, t in tokens.items() if not t.is_special and name not in named),
-        needs_opener=opener == TAG,
+        prose_ids=tuple(tokens[name].id for name in spoken if name != syntax.opener),
         holds_text=bool(_written(template, ["One moment.", _CALL])),
         holds_more_calls=two.count(json.dumps(_CALL.arguments)) == 2,
     )
+
+
+def _each_once(*texts: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))
 
 
 def _written(template: ChatTemplate, answer: Parts) -> str:

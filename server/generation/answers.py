@@ -121,7 +121,7 @@ class _Reader:
         return Piece(self._choice, text, calls, delta.logprobs)
 
     def end(self, finished: Finished) -> Iterator[Piece | Ending]:
-        if self._calls and (text := self._calls.flush()):
+        if self._calls and (text := self._calls.flush(is_cut=finished.reason == "length")):
             yield Piece(self._choice, text, [], [])
         is_calling = self._calls is not None and self._calls.is_calling
         reason: Reason = "tool_calls" if is_calling and finished.reason == "stop" else finished.reason

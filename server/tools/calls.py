@@ -9,13 +9,14 @@ from sightserve.server.tools.toolbox import Call, Tool
 
 MAX_CALLS = 16  # small models repeat themselves without end
 NAME = r"(?P<name>[\w-]+)"
+GAP = r"[ \n]{0,8}"  # between an opener and the brace of its call
 
 
 class Openings(NamedTuple):
     """What turns an answer that may be text into calls."""
 
     at_start: tuple[str, ...]
-    anywhere: str = ""
+    anywhere: str = ""  # before a brace, since models also speak of it, above all when they think
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from sightserve.engines.chat_template import Definition
 from sightserve.engines.contract import CALLS_OPENED, Constraint, ToolSyntax
 from sightserve.engines.errors import reading_constraint
 from sightserve.engines.schemas.limits import checked_json
-from sightserve.server.tools.calls import MAX_CALLS, NAME, CallFormat, Openings, parts_for
+from sightserve.server.tools.calls import GAP, MAX_CALLS, NAME, CallFormat, Openings, parts_for
 from sightserve.server.tools.toolbox import Tool
 
 CAPTURED = f'[capture="{CALLS_OPENED}"]'
@@ -27,7 +27,7 @@ class NativeFormat(CallFormat):
 
     @property
     def heading(self) -> str:
-        return NAME + re.escape(self.syntax.middle)
+        return f"{NAME}(?:{'|'.join(map(re.escape, self.syntax.middles))})"
 
     @property
     def openings(self) -> Openings | None:
@@ -42,9 +42,10 @@ class NativeFormat(CallFormat):
         names = {part: json.dumps(f'{tool.name}"') for part, tool in zip(parts, self.tools, strict=True)}
         rules = [
             *self._start(list(parts)),
+            f"opener: {self._one_of(syntax.opener)}",
             f"head: {self._one_of(*syntax.heads)}",
             "call: " + " | ".join(f"{name} middle @{part} tail" for part, name in names.items()),
-            f"middle{CAPTURED}: {self._one_of(syntax.middle[1:])}",  # its quote has ended the name
+            f"middle{CAPTURED}: {self._one_of(*(m[1:] for m in syntax.middles))}",  # the name took the quote
             f"tail: {self._one_of(syntax.tail)}",
             f"more: {self._more()}",
         ]
@@ -59,15 +60,23 @@ class NativeFormat(CallFormat):
 
     def _start(self, parts: list[str]) -> list[str]:
         """These rules must agree with `openings`."""
-        syntax, opener = self.syntax, self._one_of(self.syntax.opener)
+        syntax = self.syntax
         if self.is_required:
-            return [f"start: {opener}{'' if syntax.needs_opener else '?'} head call more"]
+            return [f"start: opener{'' if syntax.needs_opener else '?'} head call more"]
         if self.schema:
-            return ["start: @text | opener head call more", f"opener{CAPTURED}: {opener}"]
-        earlier = f"(PROSE? <[{','.join(map(str, syntax.prose_ids))}]>)* " * bool(syntax.prose_ids)
-        ways = [f"{earlier}(PROSE? | (spelt | PROSE? {opener}) head call more)"]
+            return ["start: @text | opened head call more", f"opened{CAPTURED}: opener"]
+        # Of two terminals that hold the same token, llguidance follows only one. So the opener has its own.
+        in_prose = [f"<[{','.join(map(str, syntax.prose_ids))}]>"] * bool(syntax.prose_ids)
+        in_prose += ["opener"] * (syntax.needs_opener and syntax.opener in syntax.token_ids)
+        earlier = f"(PROSE? ({' | '.join(in_prose)}))* " * bool(in_prose)
+        ways = [f"{earlier}(PROSE? | (spelt | PROSE? opener brace) rest call more)"]
         # A lazy terminal ends the prose as soon as it matches, so that no call can pass for prose.
-        rules = ["PROSE: /(?s:.+)/", f"spelt[lazy]: PROSE? {json.dumps(syntax.opener)}"]
+        rules = [
+            "PROSE: /(?s:.+)/",
+            f'brace[lazy]: /{GAP}/ "{{"',
+            f'spelt[lazy]: PROSE? {json.dumps(syntax.opener)} /{GAP}/ "{{"',
+            f"rest: {self._one_of(*(head.partition('{')[2] for head in syntax.heads))}",
+        ]
         for part, tool in zip(parts, self.tools, strict=True):
             if bare := self._bare(tool):
                 ways.append(f"bare-{part} middle @{part} tail more")
@@ -82,8 +91,9 @@ class NativeFormat(CallFormat):
         if not (self.is_parallel and self.syntax.joints):
             return '""'
         joint = self._one_of(*self.syntax.joints)
-        # A joint with no opener may come in the last token of a call, and must not force another.
-        return f"({joint} head call){{0,{MAX_CALLS - 1}}}" + f" {joint}?" * (not self.syntax.needs_opener)
+        opener = f"(opener | {json.dumps(self.syntax.opener)})" * self.syntax.needs_opener
+        # Models also write a joint after their last call, so it must not force another.
+        return f"({joint} {opener} head call){{0,{MAX_CALLS - 1}}} {joint}?"
 
     def _one_of(self, *texts: str) -> str:
         """As Lark, with the control tokens by id."""

@@ -4,7 +4,7 @@ import re
 import secrets
 from typing import NamedTuple
 
-from sightserve.server.tools.calls import CallFormat, Openings
+from sightserve.server.tools.calls import GAP, CallFormat, Openings
 from sightserve.server.tools.toolbox import Call
 
 
@@ -40,23 +40,28 @@ class CallReader:
             pieces.append(piece)
         return prose, pieces
 
-    def flush(self) -> str:
+    def flush(self, is_cut: bool) -> str:
         """At the end, the text that might have begun a call."""
+        opener = self._openings and self._openings.anywhere
+        if is_cut and opener and self._held.strip() == opener:  # far likelier a call than a mention
+            self._openings = None
         return "" if self.is_calling else self._take(len(self._held))
 
     def _read_prose(self, openings: Openings) -> str:
         text, opener = self._held, openings.anywhere
         first = () if self._num_bytes else openings.at_start
-        start = 0 if text.startswith(first) else text.find(opener) if opener else -1
-        if start >= 0:
+        if text.startswith(first):
             self._openings = None
-            return self._take(start).rstrip()  # the space before a call belongs to the syntax
-        if any(opening.startswith(text) for opening in first):
+        if self.is_calling or any(opening.startswith(text) for opening in first):
             return ""
         if not opener:
             return self._take(len(text))
-        num_unsure = max(count for count in range(len(opener)) if text.endswith(opener[:count]))
-        return self._take(len(text[: len(text) - num_unsure].rstrip()))
+        if found := re.search(rf"{re.escape(opener)}{GAP}(?:(?P<brace>\{{)|\Z)", text):
+            end = found.start()
+            self._openings = None if found["brace"] else openings
+        else:
+            end = len(text) - max(count for count in range(len(opener)) if text.endswith(opener[:count]))
+        return self._take(len(text[:end].rstrip()))  # the space before a call belongs to the syntax
 
     def _read_piece(self) -> CallPiece | None:
         if self._arguments and not self._arguments.is_closed:
