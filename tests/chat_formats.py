@@ -107,6 +107,14 @@ def llama3_tokenizer(cache):
     return file
 
 
+def save_template(folder, template):
+    """With no more of a tokenizer than a chat format needs: Llama's takes most of a second to read."""
+    names = ["<|python_tag|>", "<tool_call>", "</tool_call>"]
+    added = [{"id": n, "content": name, "special": not n} for n, name in enumerate(names)]
+    (file := folder / "tags.json").write_text(json.dumps({"added_tokens": added}))
+    return save_text_model(folder, file, template)
+
+
 def save_text_model(folder, tokenizer_file, template=LLAMA):
     (folder / "tokenizer.json").symlink_to(tokenizer_file)
     (folder / "config.json").write_text('{"model_type": "llama"}')

@@ -6,7 +6,7 @@ from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
-from chat_formats import CHATML, LLAMA, LLAMA_WITH_PERSONA, save_text_model
+from chat_formats import CHATML, LLAMA, LLAMA_WITH_PERSONA, save_template
 from llama_models.datatypes import RawMediaItem, RawMessage, RawTextItem, StopReason, ToolCall
 from llama_models.llama3.chat_format import ChatFormat as MetasFormat
 from llama_models.llama3.tokenizer import Tokenizer
@@ -160,6 +160,6 @@ def test_a_namesake_of_a_built_in_tool_keeps_all_its_arguments(chat_format):
     ],
     ids=["other tags", "persona", "switch"],
 )
-def test_a_fine_tune_keeps_a_template_of_its_own(llama3, tmp_path, template, kept):
-    chat_format = family_of(save_text_model(tmp_path, llama3 / "tokenizer.json", template)).chat_format()
+def test_a_fine_tune_keeps_a_template_of_its_own(tmp_path, template, kept):
+    chat_format = family_of(save_template(tmp_path, template)).chat_format()
     assert kept in prompt_for(chat_format, [user("Hi")], template_variables={"enable_thinking": True}).text

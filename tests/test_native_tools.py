@@ -14,6 +14,7 @@ from chat_formats import (
     SIGNATURES,
     TAGS,
     save_tagging,
+    save_template,
     save_text_model,
 )
 from puppet import Puppet
@@ -326,12 +327,8 @@ def by_transformers(template, messages, tools):
 
 
 @pytest.fixture
-def format_for(llama3, tagging, tmp_path):
-    def chat_format(template):
-        tokens = llama3 if "header_id" in template else tagging
-        return family_of(save_text_model(tmp_path, tokens / "tokenizer.json", template)).chat_format()
-
-    return chat_format
+def format_for(tmp_path):
+    return lambda template: family_of(save_template(tmp_path, template)).chat_format()
 
 
 @pytest.mark.parametrize(
@@ -353,10 +350,8 @@ def test_prompts_equal_those_of_transformers(format_for, template, messages):
         assert not any(word in ours for word in ("naïve", "><|eot_id|></", "note", "city", "Oslo"))
 
 
-def test_llama_gets_its_definitions_beside_a_picture_and_its_history_as_meta_writes_it(llama3):
-    chat_format = replace(
-        family_of(llama3).chat_format(), takes_parts=True, markers={Modality.IMAGE: "<|image|>"}
-    )
+def test_llama_gets_its_definitions_beside_a_picture_and_its_history_as_meta_writes_it(format_for):
+    chat_format = replace(format_for(LLAMA), takes_parts=True, markers={Modality.IMAGE: "<|image|>"})
     messages = history("So.", OSLO, results={0: "Snow"})
     messages[1]["content"] = [image(noise(2, 2)), text("Here?")]
     prompt = prompt_of(chat_format, messages, tools=[WEATHER])
@@ -402,6 +397,21 @@ def test_a_template_for_tools_is_used_only_with_them(format_for, tmp_path, in_fi
     )
     assert prompt_of(chat_format, messages[:2]).text == by_transformers(CHATML, messages[:2], None)
     assert "Result of weather: " in prompt_of(chat_format, messages).text
+
+
+def test_an_unreadable_template_for_tools_is_done_without(format_for):
+    named = [{"name": "default", "template": CHATML}, {"name": "tool_use", "template": "{% odd %}"}]
+    assert isinstance(plan(format_for(named), history("")[:2], tools=[WEATHER]), Question)
+
+
+ONE_SYSTEM = TAGS.replace("m in messages", "m in messages if m.role != 'system' or m == messages[0]")
+
+
+@pytest.mark.parametrize("template", [LLAMA, ONE_SYSTEM], ids=["llama", "tags"])
+def test_opening_system_messages_are_joined_where_there_is_a_place_for_one(format_for, template):
+    messages = [{"role": "developer", "content": "Be kind."}, *history("")[:2]]
+    written = prompt_of(format_for(template), messages, tools=[WEATHER]).text.replace(BREAK, "")
+    assert "Be kind.\n\nBe brief." in written and written.count("user") == 1
 
 
 DEEP = {"properties": {"a": {"default": json.loads("[" * 90 + "0," * 20_000 + "0" + "]" * 90)}}}

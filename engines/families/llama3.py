@@ -62,6 +62,9 @@ TEMPLATE = r"""
 {%- endmacro -%}
 
 {%- if tools -%}
+    {%- if messages[:2] | map(attribute='role') | list == ['system', 'system'] -%}
+        {{ raise_exception('the tools belong between one system message and the first question') }}
+    {%- endif -%}
     {%- set system = messages[:1] | selectattr('role', 'eq', 'system') | list -%}
     {%- set user = messages[system | length:][:1] | selectattr('role', 'eq', 'user') | list -%}
     {%- set opening = [{'role': 'system', 'content': content_of(system[0])}] if system else [] -%}

@@ -1,9 +1,14 @@
 """A checkpoint's own chat template."""
 
+import logging
 from pathlib import Path
 
+from sightserve.engines.chat_template import ChatTemplate
+from sightserve.engines.contract import ChatFormat
 from sightserve.engines.errors import StartupError
 from sightserve.engines.model_files import TOOL_TEMPLATE, read_json
+
+log = logging.getLogger(__name__)
 
 
 def read_template(folder: Path) -> str:
@@ -11,9 +16,14 @@ def read_template(folder: Path) -> str:
     named = _named_templates(folder)
     if not (default := named.get("default")):
         raise StartupError(f"{folder} has no chat template. Use the model's instruction-tuned version.")
-    if for_tools := named.get("tool_use"):
-        return "{% if tools %}" + nested(for_tools) + "{% else %}" + nested(default) + "{% endif %}"
-    return default
+    if not (for_tools := named.get("tool_use")):
+        return default
+    try:
+        ChatTemplate(ChatFormat(for_tools))
+    except StartupError as error:  # tools can do without it
+        log.warning("Leaving out the template for tools. %s", error)
+        return default
+    return "{% if tools %}" + nested(for_tools) + "{% else %}" + nested(default) + "{% endif %}"
 
 
 def nested(template: str) -> str:

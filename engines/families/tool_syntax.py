@@ -20,7 +20,7 @@ _AS_JSON = (
 )
 _IN_TAGS = re.compile(rf"{TAG}(?P<head>\s*{_AS_JSON}(?P<tail>\s*\}}\s*</tool_call>)")
 _AS_LLAMA = re.compile(
-    rf"<\|end_header_id\|>\n\n(?:{re.escape(llama3.PYTHON_TAG)})?(?P<head>{_AS_JSON}(?P<tail>\}})<\|eo[mt]_id\|>"
+    rf"<\|end_header_id\|>\n\n(?:{re.escape(llama3.PYTHON_TAG)})?(?P<head>{_AS_JSON}\}}<\|eo[mt]_id\|>"
 )
 
 
@@ -35,14 +35,11 @@ def tool_syntax_of(chat_format: ChatFormat, folder: Path) -> ToolSyntax | None:
     tokens = control_tokens(folder)
     if call := _IN_TAGS.search(one):
         joint = re.search(rf"{re.escape(call[0])}(\s*){re.escape(call[0])}", two)
-        syntax = ToolSyntax(
-            TAG, (call["head"],), (call["middle"],), call["tail"], (joint[1],) if joint else ()
-        )
+        joints = (joint[1],) if joint else ()
+        syntax = ToolSyntax(TAG, (call["head"],), (call["middle"],), call["tail"], joints)
     elif (call := _AS_LLAMA.search(one)) and llama3.PYTHON_TAG in tokens:
         heads, middles = _each_once(call["head"], *llama3.HEADS), _each_once(call["middle"], *llama3.MIDDLES)
-        syntax = ToolSyntax(
-            llama3.PYTHON_TAG, heads, middles, call["tail"], llama3.JOINTS, needs_opener=False
-        )
+        syntax = ToolSyntax(llama3.PYTHON_TAG, heads, middles, "}", llama3.JOINTS, needs_opener=False)
     else:
         return None
     named = {name: token.id for name, token in tokens.items() if name in syntax.opener or name in syntax.tail}
