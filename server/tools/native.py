@@ -60,11 +60,15 @@ class NativeFormat(CallFormat):
 
     def _start(self, parts: list[str]) -> list[str]:
         """These rules must agree with `openings`."""
-        syntax = self.syntax
         if self.is_required:
-            return [f"start: opener{'' if syntax.needs_opener else '?'} head call more"]
+            return [f"start: opener{'' if self.syntax.needs_opener else '?'} head call more"]
         if self.schema:
             return ["start: @text | opened head call more", f"opened{CAPTURED}: opener"]
+        return self._free_start(parts)
+
+    def _free_start(self, parts: list[str]) -> list[str]:
+        """Any text, until the opener and a brace, or a bare call at the very start."""
+        syntax = self.syntax
         # Of two terminals that hold the same token, llguidance follows only one. So the opener has its own.
         in_prose = [f"<[{','.join(map(str, syntax.prose_ids))}]>"] * bool(syntax.prose_ids)
         in_prose += ["opener"] * (syntax.needs_opener and syntax.opener in syntax.token_ids)
