@@ -66,6 +66,17 @@ def test_a_varying_rate_is_sampled_by_time_and_a_still_stretch_comes_once():
     assert list(map(number_in, frames(data, 8)[0])) == [5, 15, 19, 65, 75]
 
 
+@pytest.mark.parametrize(
+    ("kind", "codec", "restart"),
+    [("mpegts", "libx264", 256), ("webm", "libvpx", 0), ("mpeg", "mpeg2video", 0)],
+)
+def test_files_that_were_joined_are_shown_one_after_the_other(kind, codec, restart):
+    second = video(kind, codec, tenths=range(restart, restart + 20), g="1")
+    pictures, pages = frames(video(kind, codec, tenths=range(30, 50), g="1") + second)
+    assert list(map(number_in, pictures)) == [35, 45, 5, 15]
+    assert pages.times == pytest.approx([0.5, 1.5, 2.5, 3.5])
+
+
 @pytest.mark.parametrize("length", [1, 3])
 def test_a_clip_with_few_frames_gives_them_all(length):
     assert list(map(number_in, frames(video(tenths=range(length)))[0])) == list(range(length))

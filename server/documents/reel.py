@@ -3,8 +3,10 @@
 It goes by the packets themselves, since many files state no length, rate or index.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from sightserve.engines.errors import RequestError
 from sightserve.engines.recordings import MAX_FRAME_PIXELS, all_packets
 
 MAX_THREADS = 4
+LEAP_SECONDS = 10  # in a broadcast, a longer gap is a change of clock rather than a pause
 KEYFRAME_REACH = 1 / 4  # of the time between samples: a keyframe this near costs one frame to decode
 
 
@@ -32,12 +35,9 @@ class Reel:
         self._track.cctx.thread_type = "AUTO"
         self._track.cctx.thread_count = min(usable_cores(), MAX_THREADS)
         self._packets = [packet for packet in all_packets(container, self._track) if packet.size]
-        places = []
-        for index, packet in enumerate(self._packets):
-            if packet.pts is None:  # AVI
-                packet.pts = packet.dts
-            if packet.pts is not None:
-                places.append(Place(packet.pts, index))
+        may_leap = container.format.name in ("mpeg", "mpegts")
+        _put_on_one_clock(self._packets, LEAP_SECONDS / self._track.time_base if may_leap else math.inf)
+        places = [Place(p.pts, index) for index, p in enumerate(self._packets) if p.pts is not None]
         self._keyframes = [place for place in places if self._packets[place.packet].is_keyframe] or places[:1]
         # A stream that refreshes itself stripe by stripe marks keyframes at which no whole picture starts.
         if len(self._keyframes) > 1 and not self._stands_alone(len(self._keyframes) // 2):
@@ -118,6 +118,23 @@ def _main_track(container: InputContainer) -> av.VideoStream:
         message = f"The video's frames have over {MAX_FRAME_PIXELS:,} pixels."
         raise RequestError(message, code="video_too_large")
     return track
+
+
+def _put_on_one_clock(packets: list["av.Packet[av.VideoStream]"], longest_gap: Fraction | float) -> None:
+    """Each of several files that were joined end to end keeps its own time, and one would hide another."""
+    shift, latest = 0, None
+    for packet in packets:
+        time = packet.dts if packet.pts is None else packet.pts  # AVI has only the former
+        if time is None:
+            continue
+        if latest and packet.is_keyframe and not packet.is_discard:
+            start, duration = latest
+            if not start <= time + shift <= start + longest_gap:
+                shift = start + duration - time
+        packet.pts = time + shift
+        if not packet.is_discard:
+            shown = packet.pts, packet.duration or 1
+            latest = max(latest or shown, shown)
 
 
 def _on_show(frames: Iterator[av.VideoFrame], times: list[int]) -> Iterator[av.VideoFrame]:
