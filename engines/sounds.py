@@ -12,15 +12,17 @@ from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Modality
 from sightserve.engines.recordings import all_packets, open_recording
 
+SHORTEST_SECONDS = 0.1  # a model can fail on a sound that makes only a token or none
+WAV_SLACK = 200  # bytes: writers miscount by a header, or add a small tag
 UNKNOWN_WAV_LENGTH = 0x7000_0000  # or more: what writers put who cannot go back to the header
+_TAGS = b"id3", b"list", b"apetag"
 
 
 def open_sound(data: bytes, name: str, rate: int, most_samples: int) -> NDArray[np.float32]:
     """The mean of the channels, `rate` times a second, from -1 to 1."""
     runs, num_samples = [], 0
     with open_recording(data, name, Modality.AUDIO) as container:
-        _check_wav_length(data)
-        for run in _resampled(_frames(container), rate):
+        for run in _resampled(_frames(container, data), rate):
             runs.append(run)
             num_samples += len(run)
             if num_samples > most_samples:
@@ -28,23 +30,28 @@ def open_sound(data: bytes, name: str, rate: int, most_samples: int) -> NDArray[
                 raise RequestError(message, "messages", "audio_too_long")
     if not num_samples:
         raise RequestError(f"{name} holds no sound.", "messages", "invalid_audio")
+    if num_samples < SHORTEST_SECONDS * rate:
+        message = f"{name} is shorter than {SHORTEST_SECONDS} seconds."
+        raise RequestError(message, "messages", "audio_too_short")
     return np.nan_to_num(np.concatenate(runs)).clip(-1, 1)
 
 
-def _check_wav_length(data: bytes) -> None:
-    """FFmpeg passes over a stated length that the file does not have. Writers miscount it by a header."""
-    if (
-        data.startswith(b"RIFF")
-        and len(data) + 100 < int.from_bytes(data[4:8], "little") < UNKNOWN_WAV_LENGTH
-    ):
+def _check_wav_length(data: bytes, read_to: int) -> None:
+    """FFmpeg stops at the file's end or at the stated one, and says nothing if they differ."""
+    stated = 8 + int.from_bytes(data[4:8], "little")
+    if not data.startswith(b"RIFF") or stated >= UNKNOWN_WAV_LENGTH:
+        return
+    unread = data[max(stated, read_to) :].strip(b"\0")
+    if stated > len(data) + WAV_SLACK or (len(unread) > WAV_SLACK and not unread.lower().startswith(_TAGS)):
         raise EOFError
 
 
-def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+def _frames(container: InputContainer, data: bytes) -> Iterator[av.AudioFrame]:
     if not isinstance(track := container.streams.best("audio"), av.AudioStream):
         return
-    has_failed = False
+    has_failed, read_to = False, 0
     for packet in all_packets(container, track):
+        read_to = max(read_to, (packet.pos or 0) + packet.size)
         try:
             yield from packet.decode()
             has_failed = False
@@ -52,6 +59,8 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
             if has_failed or container.format.name != "mp3":  # which has tags and padding among its frames
                 raise
             has_failed = True
+    if container.format.name == "wav":
+        _check_wav_length(data, read_to)
 
 
 def _resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[NDArray[np.float32]]:

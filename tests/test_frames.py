@@ -165,11 +165,11 @@ def test_pixels_are_bounded_by_the_header_and_again_in_the_decoder(monkeypatch):
 
 @pytest.mark.parametrize("guard", ["format_whitelist", "protocol_whitelist"])
 def test_either_guard_keeps_a_script_from_reading_another_file(tmp_path, monkeypatch, guard):
-    (tmp_path / "other.wav").write_bytes(wav(np.ones(100)))
+    (tmp_path / "other.wav").write_bytes(wav(np.ones(1600)))
     monkeypatch.chdir(tmp_path)
     script, limits = b"ffconcat version 1.0\nfile other.wav\n", recordings._CONTAINER_LIMITS
     monkeypatch.setattr(recordings, "_CONTAINER_LIMITS", {"protocol_whitelist": "file"})
-    assert len(open_sound(script, "It", 16000, 1000)) == 100
+    assert len(open_sound(script, "It", 16000, 2000)) == 1600
     monkeypatch.setattr(recordings, "_CONTAINER_LIMITS", {"protocol_whitelist": "file", guard: limits[guard]})
     with pytest.raises(RequestError, match="not in a supported format"):
-        open_sound(script, "It", 16000, 1000)
+        open_sound(script, "It", 16000, 2000)

@@ -25,6 +25,8 @@ STREAMED[4:8] = STREAMED[40:44] = b"\xff" * 4
 TONES = {
     "telephone": lambda: sound("wav", "pcm_mulaw", rate=8000),
     "streamed wav": lambda: bytes(STREAMED),
+    "wav of no stated length": lambda: wav(tone(0, 16000)) + tone(3, 16000).tobytes(),
+    "tagged wav": lambda: wav(tone(3, 16000)) + b"ID3" + b"cover" * 1000,
     "flac": lambda: sound("flac", "flac"),
     "voice message": lambda: sound("ogg", "libopus"),
     "voice memo": lambda: sound("ipod", "aac"),
@@ -54,11 +56,13 @@ def test_resampling_stays_within_full_scale():
         (b"Just words", "invalid_audio_format", "not in a supported format"),
         (wav(NOISE[:0, 0]), "invalid_audio", "no sound"),
         (wav(NOISE)[:50_000], "audio_parse_error", "cut short"),
+        (wav(NOISE) * 2, "audio_parse_error", "damaged"),
+        (wav(NOISE[:1599]), "audio_too_short", "0.1 seconds"),
         (sound("mp3", "mp3")[:4000], "audio_parse_error", "cut short"),
         (wav(np.zeros(160_001)), "audio_too_long", "10 seconds"),
         (wav(np.zeros(100_000), rate=1), "audio_too_long", "10 seconds"),
     ],
-    ids=["text", "empty", "cut wav", "cut mp3", "a sample over", "a day long"],
+    ids=["text", "empty", "cut wav", "joined wav", "a click", "cut mp3", "a sample over", "a day long"],
 )
 def test_a_bad_sound_is_refused_by_name(data, code, words):
     with pytest.raises(RequestError, match=f"Sound 1 .*{words}") as caught:
