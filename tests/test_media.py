@@ -95,7 +95,9 @@ def listed(server):
 def test_a_video_becomes_timed_pictures_where_it_stood(puppet):
     request = asked(puppet, text("Before"), clip(num_frames=2), text("After"))
     shown = re.sub(r"<\|_IMAGE:\w+\|>", "[]", request.prompt.text)
-    assert "BeforeFrames of a video that is 4.0 seconds long:\nAt 1.0 s:[]\nAt 3.0 s:[]\n\nAfter" in shown
+    assert (
+        "BeforeFrames of a video that is 4.0 seconds long, taken at 1.0, 3.0 seconds.\n[][]\n\nAfter" in shown
+    )
     assert numbers(request) == [10, 30]
     assert {(blob.modality, blob.detail) for blob in blobs(request)} == {(Modality.IMAGE, "low")}
 

@@ -8,7 +8,7 @@ from sightserve.engines.prompt import Detail, Media, Modality
 from sightserve.server.documents.orders import Pages
 
 FRAMES_PER_SECOND, FEWEST_FRAMES, USUAL_FRAMES = 2, 4, 16
-CAPTION_TOKENS = 16  # with the tags that a family puts around a picture
+CAPTION_TOKENS = 16  # for a frame's time, and the tags that a family puts around a picture
 
 
 class Footage(NamedTuple):
@@ -49,7 +49,11 @@ def counts_for(videos: list[Footage], room: int, other_tokens: int) -> list[int]
 
 
 def captioned(frames: Pages, detail: Detail) -> list[str | Media]:
-    pieces: list[str | Media] = [f"Frames of a video that is {frames.seconds:.1f} seconds long:"]
-    for time, file in zip(frames.times, frames.files, strict=True):
-        pieces += [f"\nAt {time:.1f} s:", Media(Modality.IMAGE, file, detail)]
-    return [*pieces, "\n\n"]
+    """No text goes between the frames.
+
+    LLaVA's template moves pictures ahead of all text, and in Llama 3.2 Vision a question sees only the last
+    unbroken run of them.
+    """
+    times = ", ".join(f"{time:.1f}" for time in frames.times)
+    caption = f"Frames of a video that is {frames.seconds:.1f} seconds long, taken at {times} seconds.\n"
+    return [caption, *(Media(Modality.IMAGE, file, detail) for file in frames.files), "\n\n"]
