@@ -47,6 +47,7 @@ CLIPS = {
     "vp9": lambda: video("webm", "libvpx-vp9", deadline="realtime"),
     "avi": lambda: video("avi", "mpeg4"),
     "broadcast": lambda: video("mpegts", g="9"),
+    "camcorder": lambda: video("mpegts", layout={"mpegts_m2ts_mode": "1"}),
     "gif": gif,
 }
 

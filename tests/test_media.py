@@ -11,7 +11,7 @@ import pytest
 from batching import CHAT, ended, line, submit
 from PIL import Image
 from puppet import Puppet
-from recording import number_in, numbered, tone, video, wav
+from recording import number_in, numbered, sound, tone, video, wav
 from serving import data_url, file, file_bytes, image, noise, text
 
 from sightserve.engines.contract import ChatFormat
@@ -117,6 +117,16 @@ def test_a_video_gives_the_same_frames_by_every_way(puppet):
     assert puppet.http.post("/playground/preview", content=CLIP).json()["pages"] == 8
 
 
+def test_a_form_sets_the_number_of_frames(puppet):
+    puppet.says()
+    puppet.http.post(CHAT, files={"file": CLIP}, data={"max_tokens": 1, "num_frames": 2}).raise_for_status()
+    assert numbers(puppet.requests[0]) == [10, 30]
+
+
+def test_a_recorders_data_url_may_list_its_codecs(puppet):
+    assert len(blobs(asked(puppet, linked("video", data_url("video/mp4;codecs=avc1,opus", CLIP))))) == 8
+
+
 def test_frames_that_the_caller_chose_are_all_shown(puppet):
     jpegs = [file_bytes(Image.fromarray(numbered(number)), "JPEG") for number in (7, 3, 9)]
     url = "data:video/jpeg;base64," + ",".join(base64.b64encode(jpeg).decode() for jpeg in jpegs)
@@ -156,9 +166,16 @@ def test_a_sound_reaches_the_engine_untouched_by_every_way(listener, folder):
     for fields in (audio(), {"audio_url": url}, {"file_id": stored}, pcm):
         respond(listener, {"type": "input_audio", **fields})
     listener.http.post(CHAT, files={"file": WAV}, data={"max_tokens": 1}).raise_for_status()
+    by_url = {"file": (None, (folder / "a.wav").as_uri())}
+    listener.http.post(CHAT, files=by_url, data={"max_tokens": 1}).raise_for_status()
     lines = [line("a", CHAT, messages=[{"role": "user", "content": [audio()]}], max_tokens=1)]
     ended(listener, submit(listener, lines, CHAT))
-    assert listener.heard == [(Modality.AUDIO, WAV)] * 10
+    assert listener.heard == [(Modality.AUDIO, WAV)] * 11
+
+
+def test_a_file_of_a_videos_kind_with_no_frames_is_a_sound(listener):
+    listener.ask([file(voice := sound("webm", "libopus", 0.2))], max_tokens=1)
+    assert listener.heard[-1] == (Modality.AUDIO, voice)
 
 
 @pytest.mark.parametrize("data", [b"ID3 %PDF-", b"II*\0", CLIP], ids=["pdf", "tiff", "video"])

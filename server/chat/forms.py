@@ -23,15 +23,12 @@ MEDIA_TYPE = "multipart/form-data"
 MAX_FIELDS = 1000
 OWN_FIELDS: dict[str, JsonObject] = {
     "image": {"type": "array", "items": {"type": "string", "format": "binary"}},
-    "file": {
-        "type": "string",
-        "format": "binary",
-        "description": "As `image`: also PDFs, video, sound",
-    },
+    "file": {"type": "string", "format": "binary", "description": "As `image`: PDFs, video and sound too"},
     "prompt": {"type": "string", "examples": ["What is in this picture?"]},
     "system": {"type": "string", "examples": [""]},
     "schema": {"type": "string", "format": "binary", "description": "A JSON schema for the answer"},
     "detail": {"type": "string", "enum": list(get_args(Detail))},
+    "num_frames": {"type": "integer", "description": "To sample from each video"},
 }
 # These are taken as they are typed, even if they look like JSON.
 TEXT_FIELDS = frozenset(
@@ -75,7 +72,7 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
         if value == "" and name != "guided_whitespace_pattern":  # a box left empty
             continue
         if name in ("image", "file"):
-            parts.append(_media_part(name, value))
+            parts.append({"type": "file", "file": _source(name, value)})
         elif name == "prompt":
             parts.append({"type": "text", "text": _read(name, value)})
         elif name == "stop":
@@ -89,9 +86,9 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
         raise RequestError("The form needs an 'image' or a 'prompt'.", "prompt")
     if (detail := body.pop("detail", "auto")) not in get_args(Detail):
         raise RequestError(f"'detail' must be one of {', '.join(get_args(Detail))}.", "detail")
+    num_frames = body.pop("num_frames", None)
     for part in parts:
-        if part["type"] != "text":
-            part[part["type"]]["detail"] = detail
+        part.get("file", {}).update(detail=detail, num_frames=num_frames)
     if "schema" in body:
         if not isinstance(schema := body.pop("schema"), dict) or "response_format" in body:
             raise RequestError("'schema' must be a JSON object, and the only constraint.", "schema")
@@ -100,12 +97,12 @@ def _body(fields: list[tuple[str, str | bytes]]) -> JsonObject:
     return body | {"messages": [*system, {"role": "user", "content": parts}]}
 
 
-def _media_part(name: str, value: str | bytes) -> JsonObject:
+def _source(name: str, value: str | bytes) -> JsonObject:
     if isinstance(value, bytes):
-        return {"type": "file", "file": {"file_data": f"data:;base64,{base64.b64encode(value).decode()}"}}
+        return {"file_data": f"data:;base64,{base64.b64encode(value).decode()}"}
     if ":" not in value[:8]:
         raise RequestError(f"'{name}' must be a file. With curl, put @ before its name.", name)
-    return {"type": "image_url", "image_url": {"url": value}}
+    return {"file_url": value}
 
 
 def _read(name: str, value: str | bytes) -> Any:

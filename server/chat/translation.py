@@ -94,6 +94,6 @@ def _parts(part: wire.Part, param: str) -> Sequence[str | MediaPart]:
             return [MediaPart(Modality.AUDIO, part.input_audio.data, param)]
 
 
-def file_part(file: wire.FileSource, param: str, **more_fields: str | None) -> MediaPart:
-    fields = {"file_data": file.file_data, "file_id": file.file_id, **more_fields}
+def file_part(file: wire.FileSource, param: str) -> MediaPart:
+    fields = {"file_data": file.file_data, "file_id": file.file_id, "file_url": file.file_url}
     return replace(named_part(param, None, fields, file.detail), num_frames=file.num_frames)

@@ -47,6 +47,7 @@ class FileSource(Wire):
         None, description="A PDF, picture, video or sound, as base64 or a `data:` URL"
     )
     file_id: str | None = None
+    file_url: str | None = None
     detail: Detail = "auto"
     num_frames: NumFrames = None
 

@@ -37,12 +37,13 @@ class MediaLoader:
         documents: dict[MediaPart, Document] = {}
         for part, data in (await self._reader.read(parts, exchange)).items():
             kind = _kind(part, data)
+            if kind == "video" and part.is_any_file and await self._is_only_sound(data, part, cache_scope):
+                kind = "sound"
             self._modalities.check(_modality(kind), part.param)
             if kind in ("picture", "sound"):
                 loaded[part] = [Media(_modality(kind), data, part.detail)]
             else:
-                detail = frames.frame_detail(part.detail) if kind == "video" else part.detail
-                documents[part] = await asyncio.to_thread(Document.of, kind, data, detail, cache_scope)
+                documents[part] = await _document(kind, data, part, cache_scope)
         # All are measured first, so that none is drawn in vain.
         counts = await self._measure(documents, self._guess_tokens(messages, loaded) if documents else 0)
         allowance = Allowance(MAX_DRAWN_BYTES, "drawn pages and frames", exchange.ticket)
@@ -63,6 +64,16 @@ class MediaLoader:
         for part in parts:
             if not part.is_any_file:
                 self._modalities.check(part.modality.resolved, part.param)
+
+    async def _is_only_sound(self, data: bytes, part: MediaPart, cache_scope: str) -> bool:
+        """Phones and browsers record a voice in the same containers as a video."""
+        if Modality.AUDIO not in self._info.modalities:
+            return False
+        try:
+            await self._drawing.remembered("measure", await _document("video", data, part, cache_scope))
+        except RequestError as error:
+            return error.code == "invalid_video"
+        return False
 
     def _guess_tokens(self, messages: list[Message], loaded: Loaded) -> int:
         length = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
@@ -92,6 +103,11 @@ class MediaLoader:
                 code="too_many_pages",
             )
         return totals[-1]
+
+
+async def _document(kind: Kind, data: bytes, part: MediaPart, cache_scope: str) -> Document:
+    detail = frames.frame_detail(part.detail) if kind == "video" else part.detail
+    return await asyncio.to_thread(Document.of, kind, data, detail, cache_scope)
 
 
 def _kind(part: MediaPart, data: bytes) -> Kind:

@@ -24,7 +24,8 @@ READING_SECONDS = 300  # for one request, whose many slow URLs could otherwise h
 # Encoders wrap lines, escape symbols and use the alphabet for URLs.
 _ESCAPES = {f"%{code:02{case}}".encode(): bytes([code]) for code in b"+/=\r\n " for case in "xX"}
 _USUAL_ALPHABET = bytes.maketrans(b"-_", b"+/")
-_DATA_URL_HEADER = re.compile(r"\s{0,1000}data:[^,]{0,1000}base64\s{0,1000},", re.IGNORECASE)
+# A browser's recorder puts commas in the type: video/webm;codecs=vp8,opus
+_DATA_URL_HEADER = re.compile(r"\s{0,1000}data:.{0,1000}?base64\s{0,1000},", re.IGNORECASE | re.DOTALL)
 
 
 class Allowance:

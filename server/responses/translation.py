@@ -64,7 +64,7 @@ def _part(part: wire.InputPart, param: str) -> str | MediaPart:
             fields = {"image_url": part.image_url, "file_id": part.file_id}
             return named_part(param, Modality.IMAGE, fields, part.detail)
         case wire.InputFile():
-            return file_part(part, param, file_url=part.file_url)
+            return file_part(part, param)
         case wire.InputAudio():
             inline = part.input_audio.data if part.input_audio else None
             fields = {"audio_url": part.audio_url, "file_id": part.file_id, "input_audio": inline}

@@ -33,7 +33,6 @@ class InputImage(Wire):
 
 class InputFile(FileSource):
     type: Literal["input_file"]
-    file_url: str | None = None
 
 
 class AudioFormat(Wire):
