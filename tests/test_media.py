@@ -143,6 +143,11 @@ def test_videos_share_half_of_the_free_context(puppet):
     assert [blob.detail for blob in blobs(asked(puppet, clip(detail="high")))] == ["high"]
 
 
+def test_videos_are_counted_before_any_is_decoded(puppet):
+    error = refusal(puppet, *[clip(b"Just words")] * 33)
+    assert (error.code, error.param) == ("too_many_videos", "messages[0].content[32]")
+
+
 def test_a_number_of_frames_is_met_or_refused(puppet):
     assert len(blobs(asked(puppet, clip(num_frames=20)))) == 20
     assert len(blobs(asked(puppet, clip(video(tenths=range(3)), num_frames=128)))) == 3

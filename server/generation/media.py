@@ -18,6 +18,7 @@ from sightserve.server.storage.files import Files
 from sightserve.server.urls.fetching import Fetcher
 
 MAX_DRAWN_BYTES = 1 << 30
+MAX_VIDEOS = 32  # each may take its own time to decode, and a short id can stand for any
 # To guess what is left for videos, since only the engine counts text and pictures.
 CHARACTERS_PER_TOKEN, GUESSED_PICTURE = 3, (1024, 1024)
 _MODALITIES: dict[Kind, Modality] = {"sound": Modality.AUDIO, "video": Modality.VIDEO}
@@ -82,6 +83,10 @@ class MediaLoader:
 
     async def _measure(self, documents: dict[MediaPart, Document], other_tokens: int) -> dict[MediaPart, int]:
         """Checks that all fit the context, and returns each video's number of frames."""
+        if extra := [part for part, document in documents.items() if document.kind == "video"][MAX_VIDEOS:]:
+            raise RequestError(
+                f"A request may have {MAX_VIDEOS} videos at most.", extra[0].param, "too_many_videos"
+            )
         room, videos = self._info.context_length, {}
         for part, document in documents.items():
             with blaming_part(part, _modality(document.kind)):
