@@ -57,7 +57,7 @@ class Playground:
 
     def pick(self, files):
         with self.page.expect_file_chooser() as chooser:
-            self.button("Picture or PDF").click()
+            self.button("Add a file").click()
         chooser.value.set_files([{"name": n, "mimeType": media_type(n), "buffer": files[n]} for n in files])
 
     def drop(self, target, files):

@@ -114,7 +114,12 @@ def test_a_video_gives_the_same_frames_by_every_way(puppet):
     assert len(ended(puppet, submit(puppet, lines, CHAT))[1]) == 1
     assert len(puppet.prompts) == 6 and len(set(puppet.prompts)) == 1
     assert numbers(puppet.requests[0]) == pytest.approx(np.arange(2.5, 40, 5), abs=0.5)
-    assert puppet.http.post("/playground/preview", content=CLIP).json()["pages"] == 8
+
+
+def test_the_playground_previews_a_video_and_turns_a_sound_away(puppet):
+    shown, refused = (puppet.http.post("/playground/preview", content=data).json() for data in (CLIP, WAV))
+    assert (len(shown["previews"]), shown["seconds"]) == (8, 4)
+    assert "takes no sound" in refused["error"]["message"]
 
 
 def test_a_form_sets_the_number_of_frames(puppet):

@@ -4,6 +4,7 @@ import base64
 
 from fastapi import APIRouter, Request
 
+from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Modality
 from sightserve.server.bodies import bounded
 from sightserve.server.documents.drawing import Drawing
@@ -19,10 +20,12 @@ def router(drawing: Drawing, modalities: Modalities) -> APIRouter:
     @routes.post("/playground/preview")
     async def preview(http: Request) -> JsonObject:
         data = await bounded(http).body()
-        if (kind := kind_of(data)) == "video":
+        if (kind := kind_of(data)) == "sound":
+            raise RequestError("The playground takes no sound. Send it to the API as 'input_audio'.")
+        if kind == "video":
             modalities.check(Modality.VIDEO)
         pages = await drawing.carry_out(Order("preview", kind, data, "low"))
         urls = [f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in pages.files]
-        return {"pages": len(pages.sizes), "previews": urls}
+        return {"pages": len(pages.sizes), "previews": urls, "seconds": pages.seconds}
 
     return routes

@@ -1,4 +1,4 @@
-// A picture or PDF in a message: its bytes for the server, and its pages for the eye.
+// A picture, PDF or video in a message: its bytes for the server, and its pages or frames for the eye.
 
 import { callForJson } from "./api.js";
 import { byId, element } from "./dom.js";
@@ -8,6 +8,7 @@ const BROWSER_FORMATS = /^image\/(jpeg|png|webp|gif|bmp|avif)$/;
 export class Attachment {
   previews = [];
   pages = 1;
+  seconds = 0; // of a video
 
   constructor(file) {
     this.name = file.name;
@@ -22,7 +23,7 @@ export class Attachment {
   }
 
   asPart(detail) {
-    return this.isPdf
+    return this.isPdf || this.seconds
       ? { type: "file", file: { filename: this.name, detail, file_data: this.dataUrl } }
       : { type: "image_url", image_url: { detail, url: this.dataUrl } };
   }
@@ -33,7 +34,8 @@ export class Attachment {
     const show = () => {
       figure.ariaBusy = "false";
       figure.prepend(this.#page(0));
-      if (this.pages > 1) caption.append(element("small", {}, `${this.pages} pages`));
+      const length = this.seconds ? `${this.seconds.toFixed(1)} s` : `${this.pages} pages`;
+      if (this.pages > 1) caption.append(element("small", {}, length));
     };
     this.loaded.then(show, () => {}); // the composer reports the failure
     return figure;
@@ -46,7 +48,8 @@ export class Attachment {
   }
 
   #page(index) {
-    const alt = this.pages > 1 ? `${this.name}, page ${index + 1}` : this.name;
+    const unit = this.seconds ? "frame" : "page";
+    const alt = this.pages > 1 ? `${this.name}, ${unit} ${index + 1}` : this.name;
     const picture = { src: this.previews[index], alt, draggable: false };
     const onclick = () => enlarge(picture);
     return element("button.page", { title: "Enlarge", onclick }, element("img", picture));
