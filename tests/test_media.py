@@ -17,7 +17,8 @@ from serving import data_url, file, file_bytes, image, noise, text
 from sightserve.engines.contract import ChatFormat
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
-from sightserve.server.generation import modalities
+from sightserve.server.documents.orders import Pages
+from sightserve.server.generation import frames, modalities
 
 CLIP, LONG_CLIP, WAV = video(g="1"), video(tenths=range(240), g="1"), wav(tone(0.1, 16000))
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}Assistant:"
@@ -95,11 +96,29 @@ def listed(server):
 def test_a_video_becomes_timed_pictures_where_it_stood(puppet):
     request = asked(puppet, text("Before"), clip(num_frames=2), text("After"))
     shown = re.sub(r"<\|_IMAGE:\w+\|>", "[]", request.prompt.text)
-    assert (
-        "BeforeFrames of a video that is 4.0 seconds long, taken at 1.0, 3.0 seconds.\n[][]\n\nAfter" in shown
-    )
+    assert "BeforeFrames of a video that is 4.0 seconds long:\nAt 1.0 s:[]\nAt 3.0 s:[]\n\nAfter" in shown
     assert numbers(request) == [10, 30]
     assert {(blob.modality, blob.detail) for blob in blobs(request)} == {(Modality.IMAGE, "low")}
+
+
+PICTURES_FIRST = (
+    "{% for part in messages[0].content if part.type == 'image' %}<image>{% endfor %}"
+    "{% for part in messages[0].content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "chat_format",
+    [
+        ChatFormat(PICTURES_FIRST, takes_parts=True),
+        ChatFormat(TEMPLATE + "<|eot_id|>", markers={Modality.IMAGE: "<|image|>"}),
+    ],
+    ids=["llava", "llama"],
+)
+def test_frames_stay_together_where_text_between_them_would_do_harm(chat_format):
+    pages = Pages([], [b"first", b"second"], [1, 3], 4)
+    caption, first, second, _ = frames.captioned(pages, "low", frames.can_interleave(chat_format))
+    assert "at 1.0, 3.0 seconds" in caption and [first.data, second.data] == pages.files
 
 
 def test_a_video_gives_the_same_frames_by_every_way(puppet):

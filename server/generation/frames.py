@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from sightserve.engines.chat_template import ChatTemplate
+from sightserve.engines.contract import ChatFormat
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Detail, Media, Modality
 from sightserve.server.documents.orders import Pages
@@ -48,12 +50,27 @@ def counts_for(videos: list[Footage], room: int, other_tokens: int) -> list[int]
     return counts
 
 
-def captioned(frames: Pages, detail: Detail) -> list[str | Media]:
-    """No text goes between the frames.
+def can_interleave(chat_format: ChatFormat) -> bool:
+    """Whether text may stand between frames.
 
-    LLaVA's template moves pictures ahead of all text, and in Llama 3.2 Vision a question sees only the last
-    unbroken run of them.
+    LLaVA's template moves pictures ahead of it, and in Llama 3.2 Vision a question sees only the last
+    unbroken run of pictures.
     """
-    times = ", ".join(f"{time:.1f}" for time in frames.times)
-    caption = f"Frames of a video that is {frames.seconds:.1f} seconds long, taken at {times} seconds.\n"
-    return [caption, *(Media(Modality.IMAGE, file, detail) for file in frames.files), "\n\n"]
+    picture = Media(Modality.IMAGE, b"")
+    prompt = ChatTemplate(chat_format).write([("user", [picture, "A caption", picture])])
+    is_in_order = prompt.blob_ids()[-1] in prompt.text.partition("A caption")[2]
+    is_llama = chat_format.markers[Modality.IMAGE] == "<|image|>" and "<|eot_id|>" in prompt.text
+    return is_in_order and not is_llama
+
+
+def captioned(frames: Pages, detail: Detail, is_interleaved: bool) -> list[str | Media]:
+    """Interleaved is better where it works, since a small model tends to recite a list of times."""
+    title = f"Frames of a video that is {frames.seconds:.1f} seconds long"
+    pictures = [Media(Modality.IMAGE, file, detail) for file in frames.files]
+    if not is_interleaved:
+        times = ", ".join(f"{time:.1f}" for time in frames.times)
+        return [f"{title}, taken at {times} seconds.\n", *pictures, "\n\n"]
+    pieces: list[str | Media] = [f"{title}:"]
+    for time, picture in zip(frames.times, pictures, strict=True):
+        pieces += [f"\nAt {time:.1f} s:", picture]
+    return [*pieces, "\n\n"]

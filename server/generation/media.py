@@ -2,6 +2,7 @@
 
 import asyncio
 from bisect import bisect_left
+from functools import cached_property
 from itertools import accumulate
 
 from sightserve.engines.contract import ModelInfo
@@ -53,10 +54,14 @@ class MediaLoader:
                 pages = await self._drawing.remembered("draw", document, counts.get(part, 0))
                 allowance.charge(sum(map(len, pages.files)))
             if document.kind == "video":
-                loaded[part] = frames.captioned(pages, document.detail)
+                loaded[part] = frames.captioned(pages, document.detail, self._interleaves)
             else:
                 loaded[part] = [Media(Modality.IMAGE, file, document.detail) for file in pages.files]
         return loaded
+
+    @cached_property
+    def _interleaves(self) -> bool:
+        return frames.can_interleave(self._info.chat_format)
 
     def _check(self, parts: list[MediaPart]) -> None:
         if len(parts) > MAX_PARTS:
