@@ -85,7 +85,10 @@ class ChatTemplate:
         role, parts = turn
         content = [part for part in parts if not isinstance(part, MadeCall)]
         # Where templates write tools, even those that take parts often expect a string.
-        as_parts = self._format.takes_parts and not (has_tools and all(isinstance(p, str) for p in content))
+        wants_string = has_tools or (role == "system" and not self._format.takes_system_parts)
+        as_parts = self._format.takes_parts and not (
+            wants_string and all(isinstance(p, str) for p in content)
+        )
         masked = [self._part(part, stand_ins, as_parts) for part in content or [""]]
         message = {"role": role, "content": masked if as_parts else "".join(masked)}
         if calls := [part for part in parts if isinstance(part, MadeCall)]:

@@ -192,6 +192,7 @@ class ChatFormat:
     template: str  # Jinja
     variables: Mapping[str, object] = field(default_factory=dict)
     takes_parts: bool = False  # whether the template reads content as a list rather than as a string
+    takes_system_parts: bool = True  # the same, for a system message that is all text
     # What stands for each kind of media in the rendered template.
     markers: Mapping[Modality, str] = field(default_factory=lambda: {Modality.IMAGE: "<image>"})
     after_image: str = ""

@@ -49,7 +49,11 @@ class DeviceMemory(NamedTuple):
 
 
 def plan_limits(
-    options: EngineOptions, kv: KVShape, model_context: int, hidden_size: int, device: DeviceMemory | None
+    options: EngineOptions,
+    token_bytes: int,
+    model_context: int,
+    hidden_size: int,
+    device: DeviceMemory | None,
 ) -> Limits:
     wanted = options.context_length
     if wanted and wanted > model_context:
@@ -58,20 +62,20 @@ def plan_limits(
         )
     num_slots = options.max_sequences or (DEVICE_SEQUENCES if device else HOST_SEQUENCES)
     if options.kv_cache_mb:
-        kv_tokens = options.kv_cache_mb * MIB // kv.token_bytes
+        kv_tokens = options.kv_cache_mb * MIB // token_bytes
         if kv_tokens < (wanted or 2):
             raise StartupError(
                 f"--kv-cache-mb {options.kv_cache_mb} holds only {kv_tokens} tokens of context."
             )
     elif device:
-        kv_tokens = int(SHARE_OF_FREE_MEMORY * device.free_bytes) // kv.token_bytes
+        kv_tokens = int(SHARE_OF_FREE_MEMORY * device.free_bytes) // token_bytes
         if kv_tokens < (wanted or min(model_context, LEAST_DEVICE_TOKENS)):
             raise MemoryShortage(
                 f"Beside the weights, the GPU has room for only {kv_tokens} tokens of context: "
                 "free some of its memory, or use a smaller model, --precision or --context-length."
             )
     else:
-        kv_tokens = max(DEFAULT_KV_BYTES // kv.token_bytes, DEFAULT_MIN_TOKENS, wanted or 0)
+        kv_tokens = max(DEFAULT_KV_BYTES // token_bytes, DEFAULT_MIN_TOKENS, wanted or 0)
     context = wanted or min(model_context, kv_tokens)
     if not device:
         # Enough to outweigh reading the weights. More would only make newcomers wait.

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,10 @@ log = logging.getLogger(__name__)
     "loading the model",
     "free some, use a smaller model, or lower --precision, --kv-cache-mb or --max-sequences",
 )
-def load_model(options: EngineOptions) -> tuple[PictureIntake, Runner]:
+def load_model(
+    options: EngineOptions, pulse: Callable[[], None] = lambda: None
+) -> tuple[PictureIntake, Runner]:
+    """A runner whose steps have no bound calls `pulse` as they go on, to show that it has not hung."""
     started = time.monotonic()
     folder = locate(options.model, options.data_dir)
     prepared = None
@@ -43,7 +47,7 @@ def load_model(options: EngineOptions) -> tuple[PictureIntake, Runner]:
     else:
         prepared, options = prepare(folder, options, find_gpu(options))
     try:
-        pictures, runner = _open(folder, prepared, options)
+        pictures, runner = _open(folder, prepared, options, pulse)
         release_free_pages()
         reuse_large_buffers()
         _warm_up(pictures.family, runner)
@@ -61,11 +65,13 @@ def load_model(options: EngineOptions) -> tuple[PictureIntake, Runner]:
     return pictures, runner
 
 
-def _open(folder: Path, prepared: Path | None, options: EngineOptions) -> tuple[PictureIntake, Runner]:
+def _open(
+    folder: Path, prepared: Path | None, options: EngineOptions, pulse: Callable[[], None]
+) -> tuple[PictureIntake, Runner]:
     if options.engine == "transformers":
         from sightserve.engines.transformers.loading import load_general
 
-        return load_general(folder, options)
+        return load_general(folder, options, pulse)
     runner = open_runner(folder, prepared, options)
     return PictureIntake(family_of(folder), runner.traits.encodes_by_tile), runner
 

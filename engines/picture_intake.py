@@ -16,13 +16,12 @@ from sightserve.engines.tiles import Layout, Span, Token, TokenisedPrompt
 from sightserve.engines.vocabulary import Vocabulary
 
 CACHE_BYTES = 64 << 20
+MAX_PIXELS_IN_ALL = 2_000_000_000
 SECONDS_PER_PICTURE = 30
 NUM_PROCESSES = min(max(4, usable_cores() // 2), 8)
 
 
 class PictureIntake:
-    max_pixels = 2_000_000_000  # in one request
-
     def __init__(self, family: Family, by_tile: bool) -> None:
         self.family, self._by_tile = family, by_tile
         self._layouts = Recent[Layout](CACHE_BYTES)
@@ -55,8 +54,8 @@ class PictureIntake:
                 unseen.setdefault(blob_id, name)
         files = {name: prompt.blobs[blob_id] for blob_id, name in unseen.items()}
         sizes = self._run(partial(measure_pictures, files), "A picture") if files else []
-        if sum(width * height for width, height in sizes) > self.max_pixels:
-            message = f"The pictures of one request may come to {self.max_pixels:,} pixels at most."
+        if sum(width * height for width, height in sizes) > MAX_PIXELS_IN_ALL:
+            message = f"The pictures of one request may come to {MAX_PIXELS_IN_ALL:,} pixels at most."
             raise RequestError(message, "messages", "image_too_large")
         count = self._counter()
         for blob_id, size in zip(unseen, sizes, strict=True):
@@ -66,9 +65,7 @@ class PictureIntake:
     def layouts(self, prompt: Prompt, scope: str, is_wanted: Callable[[], bool]) -> Iterator[Layout]:
         """One at a time, so that requests take turns."""
         made: dict[str, Layout] = {}
-        for blob_id, name in named(prompt, Modality.IMAGE):
-            if not is_wanted():
-                raise cancelled()
+        for blob_id, name in while_wanted(named(prompt, Modality.IMAGE), is_wanted):
             if not (layout := made.get(blob_id) or self._layouts.get((scope, blob_id))):
                 picture = prompt.blobs[blob_id], name, prompt.details[blob_id], self._by_tile
                 layout = made[blob_id] = self._run(partial(self.family.lay_out_file, *picture), name)
@@ -94,6 +91,13 @@ class PictureIntake:
 def named(prompt: Prompt, modality: Modality) -> list[tuple[str, str]]:
     """Each blob's id, and what an error calls it."""
     return [(blob_id, f"{modality.title()} {n}") for n, blob_id in enumerate(prompt.blob_ids(modality), 1)]
+
+
+def while_wanted(blobs: list[tuple[str, str]], is_wanted: Callable[[], bool]) -> Iterator[tuple[str, str]]:
+    for blob in blobs:
+        if not is_wanted():
+            raise cancelled()
+        yield blob
 
 
 def _spans(layout: Layout) -> list[Span]:

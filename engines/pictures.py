@@ -1,6 +1,7 @@
 """Image files to upright RGB pixels, and pixels to tiles."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,7 +19,8 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "HEIF")
 KNOWN = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, PDF"  # the server has turned two of them into pages
 MAX_PIXELS = 80_000_000
-LOW_DETAIL_SIDE = 512
+LONGEST_SIDES = {"low": 512, "auto": 2048, "high": 2048}
+MAX_ASPECT = 200  # processors that scale a picture by its short side would make a thinner one huge
 # By EXIF orientation. Pillow's `exif_transpose` also rewrites all other tags, and fails on untidy ones.
 _UPRIGHT: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,12 +41,15 @@ def open_picture(data: bytes, name: str) -> Image.Image:
 def open_at(data: bytes, name: str, detail: Detail) -> Image.Image:
     """For a processor that has no notion of detail."""
     picture = open_picture(data, name)
+    if max(picture.size) > MAX_ASPECT * min(picture.size):
+        message = f"{name} is over {MAX_ASPECT} times as long as it is wide, which this model cannot take."
+        raise RequestError(message, "messages", "invalid_media")
     size = size_at(picture.size, detail)
     return picture if size == picture.size else picture.resize(size, Image.Resampling.LANCZOS)
 
 
 def size_at(size: Size, detail: Detail) -> Size:
-    scale = min(LOW_DETAIL_SIDE / max(size), 1) if detail == "low" else 1
+    scale = min(LONGEST_SIDES.get(detail, math.inf) / max(size), 1)
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 

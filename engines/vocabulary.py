@@ -18,6 +18,11 @@ from sightserve.engines.punctuation import Punctuation
 # In llguidance's copy of the tokenizer, control tokens carry this non-character in their names. It would
 # otherwise force the control token wherever a grammar spells one out, and then refuse to consume it.
 GRAMMAR_MARK = "\ufdd0"
+# Gemma has tokens for these, which are text like any other.
+_HTML_TAG = re.compile(
+    "</?(a|b|bbox|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|su[bp]"
+    "|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
 
 
 class Vocabulary:
@@ -43,8 +48,12 @@ class Vocabulary:
         self._control_names = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
         num_tokens = max(self._tokenizer.get_vocab().values()) + 1
+        # llguidance takes any added token in angle brackets for a special one.
+        words = definition["model"]["vocab"]
+        kept = [t for t in added if _is_control(t) or not (t["content"][0] == "<" and t["content"] in words)]
+        plain = definition | {"post_processor": None, "added_tokens": kept}
         self.for_grammars = LLTokenizer(
-            _with_marked_names(definition | {"post_processor": None}, control, GRAMMAR_MARK),
+            _with_marked_names(plain, control, GRAMMAR_MARK),
             n_vocab=max(size, num_tokens),
             eos_token=sorted(self.stop_ids),
         )
@@ -99,7 +108,8 @@ def control_tokens(folder: Path) -> dict[str, ControlToken]:
 
 
 def _is_control(token: dict[str, Any]) -> bool:
-    return bool(token["special"] or re.fullmatch("<.+>", token["content"]))
+    name = token["content"]
+    return bool(token["special"] or (re.fullmatch("<.+>", name) and not _HTML_TAG.fullmatch(name)))
 
 
 def _completed(definition: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -27,6 +27,7 @@ INTAKE_THREADS = 16  # most of them wait for the sandbox, and should not keep a 
 # A chunk costs the server and the client more than it shows anyone, where tokens come faster than this.
 TEXT_INTERVAL_SECONDS = 0.02
 RELEASE_INTERVAL_SECONDS = 3
+PULSE_INTERVAL_SECONDS = 0.5
 # llguidance recurses along a grammar's references, and an overflow would take every request with it.
 # This is many times the stack on which each has been tried. Only the part in use costs memory.
 STACK_BYTES = 256 * MIB
@@ -40,6 +41,8 @@ class Worker:
         self._sending = threading.Lock()
         self._pool = ThreadPoolExecutor(INTAKE_THREADS)
         self._intake: Intake
+        self._loop: StepLoop | None = None
+        self._pulse_due = 0.0
         # The id of a request to cancel, or the choices of a new one.
         self._inbox: queue.SimpleQueue[str | list[Choice]] = queue.SimpleQueue()
         self._preparing: set[str] = set()
@@ -51,7 +54,7 @@ class Worker:
         limit_threads(options.threads)
         trial.warm_up()
         try:
-            pictures, runner = load_model(options)
+            pictures, runner = load_model(options, self._pulse)
             self._intake = Intake(pictures, runner.traits)
             pictures.warm_up()
         except StartupError as error:
@@ -59,7 +62,7 @@ class Worker:
             return
         pipes.send(self._outbound, Ready(self._intake.info, pictures.family.folder, runner.traits.uses_gpu))
 
-        loop = StepLoop(runner, options.encoder_cache_mb * MIB)
+        loop = self._loop = StepLoop(runner, options.encoder_cache_mb * MIB)
         text_due, release_due, reported = 0.0, 0.0, Load()
         while True:
             owes_report = self._take_mail(loop)
@@ -72,6 +75,11 @@ class Worker:
             if events or owes_report or loop.load != reported:
                 reported = loop.load
                 self._send(Report(events, loop.take_vitals()))
+
+    def _pulse(self) -> None:
+        if self._loop and (now := time.monotonic()) >= self._pulse_due:
+            self._pulse_due = now + PULSE_INTERVAL_SECONDS
+            self._send(Report([], self._loop.take_vitals()))
 
     def _take_mail(self, loop: StepLoop) -> bool:
         """Returns whether there was an id among it."""

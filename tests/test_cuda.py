@@ -25,7 +25,7 @@ from simulated_gpu import SimulatedDevice
 from sightserve.engines.contract import Constraint, Sampling, Stopping
 from sightserve.engines.errors import StartupError
 from sightserve.engines.families import family_of
-from sightserve.engines.kv_memory import DeviceMemory, KVShape, plan_limits
+from sightserve.engines.kv_memory import DeviceMemory, plan_limits
 from sightserve.engines.onnx.cuda import ArraysBesideGpus
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.conversations import first_row
@@ -295,10 +295,10 @@ def test_kernels_compile_for_phi_before_the_first_request_and_no_step_waits(
 )
 def test_the_pool_is_sized_from_free_memory(free_gb, is_paged, options, expected):
     memory = DeviceMemory(free_gb << 30, is_paged)
-    limits = plan_limits(EngineOptions(**options), KVShape(32, 32, 96, 2), 131072, 3072, memory)
+    limits = plan_limits(EngineOptions(**options), 384 << 10, 131072, 3072, memory)
     assert (limits.num_slots, limits.context_length, limits.kv_tokens) == expected
 
 
 def test_a_full_gpu_is_named():
     with pytest.raises(StartupError, match="the GPU has room for only 226 tokens"):
-        plan_limits(EngineOptions(), KVShape(32, 32, 96, 2), 131072, 3072, DeviceMemory(100 << 20, True))
+        plan_limits(EngineOptions(), 384 << 10, 131072, 3072, DeviceMemory(100 << 20, True))

@@ -165,7 +165,8 @@ def test_sounds_reach_a_model_that_takes_them(serve, tmp_path):
         assert server.client.models.list().data[0].architecture["input_modalities"] == ["text", "audio"]
         assert_same(ask(server, conversations[0]), reference, conversations[0])
         assert_same_among_others(server, reference, conversations)
-        for part, reason in (WIDE, "takes no image"), (hiss(4.1), "Audio 1 .* 4 seconds"):
+        refusals = (WIDE, "takes no image"), (hiss(4.1), "Audio 1 .* 4 seconds"), (hiss(0.02), "shorter than")
+        for part, reason in refusals:
             with pytest.raises(openai.BadRequestError, match=reason):
                 ask(server, [user(part, "What is it?")])
 

@@ -9,19 +9,25 @@ from dataclasses import replace
 import pytest
 import safetensors.torch
 import tiny_vlms
+import tokenizers
+import transformers
+from PIL import Image
 from scripted import greedy
 from serving import file_bytes, noise
 from tiny_vlms import save_tiny_vlm
 
 from sightserve.engines import loading
 from sightserve.engines.chat_template import ChatTemplate
-from sightserve.engines.contract import Delta, Failed, Request
+from sightserve.engines.contract import Constraint, Delta, Failed, Request
+from sightserve.engines.decoding.grammar import Grammar
 from sightserve.engines.decoding.step_loop import StepLoop
 from sightserve.engines.errors import RequestError, StartupError
 from sightserve.engines.intake import Intake
 from sightserve.engines.options import EngineOptions
-from sightserve.engines.prompt import Media, Modality
+from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.transformers import stepping
+from sightserve.engines.transformers.family import GeneralFamily
+from sightserve.engines.vocabulary import Vocabulary
 
 PICTURE = Media(Modality.IMAGE, file_bytes(noise(60, 60)))
 QUESTIONS = ["What is a list?", "Explain what a generator is, and when one is better than a list.", "Why?"]
@@ -112,6 +118,68 @@ def test_a_model_that_steps_otherwise_than_generate_is_refused(load, tmp_path, m
     monkeypatch.setattr(stepping, "_positions", lambda state, row: right(state, row) + 1)
     with pytest.raises(StartupError, match="would not answer here as it does in transformers"):
         load(tmp_path)
+
+
+def test_a_model_that_keeps_state_outside_its_cache_is_refused(load, tmp_path):
+    tokenizer = tiny_vlms.lfm2()[0]
+    settings = tiny_vlms.text_config(tokenizer, lru_width=64, attention_window_size=16)
+    save_tiny_vlm(lambda: (tokenizer, transformers.RecurrentGemmaConfig(**settings)), tmp_path)
+    with pytest.raises(StartupError, match="read in parts, and take turns"):
+        load(tmp_path)
+
+
+def test_a_long_step_shows_that_it_goes_on(tmp_path):
+    save_tiny_vlm(tiny_vlms.llava, tmp_path)
+    pulses = []
+    pictures, runner = loading.load_model(EngineOptions(model=str(tmp_path)), lambda: pulses.append(1))
+    pulses.clear()
+    answers(Intake(pictures, runner.traits), runner, [[PICTURE, "What?"]], count=1)
+    pictures.close()
+    assert len(pulses) == 2 + 3 + 3  # the tower's layers, and the decoder's for the bundle and the rest
+
+
+def test_pictures_reach_the_processor_within_bounds(load, tmp_path, monkeypatch):
+    save_tiny_vlm(tiny_vlms.llava, tmp_path)
+    intake, runner = load(tmp_path)
+    photo = file_bytes(Image.new("RGB", (4000, 1000)))
+    prompt = Prompt.join([Media(Modality.IMAGE, photo, detail) for detail in ("low", "auto", "original")])
+    (pictures,) = intake.pictures.decode(prompt, lambda: True)["images"]
+    assert [picture.size for picture in pictures] == [(512, 128), (2048, 512), (4000, 1000)]
+    with pytest.raises(RequestError, match="Image 2 is over 200 times as long"):
+        answers(intake, runner, [[PICTURE, Media(Modality.IMAGE, file_bytes(noise(1, 2000)))]])
+    monkeypatch.setattr("sightserve.engines.transformers.intake.MAX_PIXELS", 10_000)
+    with pytest.raises(RequestError, match="10,000 pixels at most"):
+        answers(intake, runner, [[PICTURE] * 3])
+
+
+def test_a_window_for_sound_is_found_where_gemma_keeps_it(tmp_path):
+    save_tiny_vlm(tiny_vlms.qwen2_audio, tmp_path)
+    family = GeneralFamily(tmp_path)
+    family.listener = transformers.Gemma3nAudioFeatureExtractor()
+    assert family.most_samples == 30 * 16000
+
+
+def test_a_template_gets_a_system_message_in_the_form_that_it_reads(tmp_path):
+    save_tiny_vlm(tiny_vlms.llava, tmp_path)
+    parts = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+    for system in "{{ m.content | trim }}", parts:
+        turn = f"{{% if m.role == 'system' %}}{system}{{% else %}}{parts}{{% endif %}}|"
+        (tmp_path / "chat_template.jinja").write_text(f"{{% for m in messages %}}{turn}{{% endfor %}}")
+        template = ChatTemplate(GeneralFamily(tmp_path).chat_format())
+        assert template.write([("system", ["Be ", "brief."]), ("user", ["Hi"])]).text == "Be brief.|Hi|"
+
+
+def test_tokens_for_html_tags_are_text(tmp_path):
+    tokenizer = transformers.GemmaTokenizer(**tiny_vlms.trained(["<pad>", "<eos>", "<td>", "<think>"], False))
+    tokenizer.add_tokens([tokenizers.AddedToken(name, special=False) for name in ("<td>", "<think>")])
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    vocabulary = Vocabulary(tmp_path, definition, len(tokenizer), ["<eos>"])
+    cell, think = tokenizer.convert_tokens_to_ids(["<td>", "<think>"])
+    typed = vocabulary.encode([Text("<td><think>", typed=True)])
+    assert typed[0] == cell and think not in typed
+    assert Grammar.compile(Constraint("regex", "<t.+"), "", vocabulary, "").allowed()[
+        [cell, think]
+    ].tolist() == [True, False]
 
 
 def test_code_that_comes_with_a_model_is_never_run(load, tmp_path):

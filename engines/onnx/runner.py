@@ -68,7 +68,7 @@ class OnnxRunner:
             decoder.head_size,
             pipeline.kv_dtype.itemsize,
         )
-        limits = plan_limits(options, shape, model.context_length, decoder.hidden_size, memory)
+        limits = plan_limits(options, shape.token_bytes, model.context_length, decoder.hidden_size, memory)
         short_rope_limit = manifest.short_rope_limit if manifest else _short_rope_limit(folder, settings)
         is_ragged = QUERY_LENGTHS in pipeline.inputs
         caller = RaggedCaller if is_ragged else RectangleCaller if pipeline.in_place else SoloCaller

@@ -26,7 +26,7 @@ class TorchRunner:
         self._kernels = kernels = _choose_kernels(options, calibration)
         spec = DecoderSpec.of(family.decoder_config())
         shape = kernels.kv_shape(spec)
-        limits = plan_limits(options, shape, spec.context_length, spec.hidden_size, device=None)
+        limits = plan_limits(options, shape.token_bytes, spec.context_length, spec.hidden_size, device=None)
         self._networks = Networks(family, spec, kernels)
         self.traits = self._networks.traits(options.precision, limits, HOST)
         self._rope = spec.rope_tables(limits.context_length)

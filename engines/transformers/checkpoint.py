@@ -31,10 +31,12 @@ def check_type(model_type: object) -> None:
         raise StartupError(f"The model type '{model_type}' is not supported: it is not a chat model.")
 
 
-def load_processor(folder: Path) -> Any:
-    """For a text model, this is its tokenizer."""
+def load_processor(folder: Path, model_type: str) -> Any:
+    """For a text model, this is its tokenizer, even where the files name the processor of a larger kin."""
+    has_media = transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    auto_class = transformers.AutoProcessor if has_media else transformers.AutoTokenizer
     with naming_missing_packages():
-        return transformers.AutoProcessor.from_pretrained(folder, **FOLDER_ONLY)
+        return auto_class.from_pretrained(folder, **FOLDER_ONLY)
 
 
 def load_network(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:

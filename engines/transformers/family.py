@@ -1,11 +1,12 @@
 """A family that learns its chat format, tokens and media from the checkpoint's processor."""
 
+import inspect
 import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sightserve.engines.chat_template import ChatTemplate, Turn
 from sightserve.engines.contract import ChatFormat, PictureTokens
@@ -19,26 +20,34 @@ from sightserve.engines.transformers.checkpoint import check_type, load_processo
 from sightserve.engines.transformers.picture_counts import PictureCounts
 from sightserve.engines.vocabulary import Vocabulary
 
+ENCODER_CONFIGS = {Modality.IMAGE: "vision_config", Modality.AUDIO: "audio_config"}
+MAX_SOUND_SECONDS = 600  # where the processor names no limit
 ANSWER = "An answer"
 TURNS: list[Turn] = [("user", ["A question"]), ("assistant", [ANSWER]), ("user", ["Another"])]
+
+
+class Cost(NamedTuple):
+    """Of one picture or sound."""
+
+    num_tokens: int  # of the sample that was measured
+    extra_tokens: int  # KV beyond those
 
 
 class GeneralFamily(Family):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, read_json(folder / "config.json"))
         check_type(self.config.get("model_type"))
-        self.processor = load_processor(folder)
+        self.processor = load_processor(folder, self.config["model_type"])
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.listener: Any = getattr(self.processor, "_audio_processor", None)
         self._vocabularies: dict[int, Vocabulary] = {}
         self._own_format = replace(super().chat_format(), takes_parts=self.processor is not self.tokenizer)
+        self._own_format = replace(self._own_format, takes_system_parts=not self._takes_system_string())
         self.markers = self._find_markers()
         self.modalities = frozenset(self.markers)
         if Modality.AUDIO in self.modalities and not has_av():
             raise StartupError("This model takes sound, which needs PyAV. Install sightserve[media].")
-        # What any picture or sound costs, as measured once the model has seen one.
-        self.usual_picture_tokens = 0
-        self.extra_tokens = dict.fromkeys(self.modalities, 0)
+        self.costs = dict.fromkeys(self.modalities, Cost(0, 0))  # until the model has shown them
 
         template = ChatTemplate(self.chat_format())
         opening, dialogue = (template.write(turns).text.replace(BREAK, "") for turns in (TURNS[:1], TURNS))
@@ -75,7 +84,16 @@ class GeneralFamily(Family):
     @cached_property
     def media_ids(self) -> frozenset[int]:
         ids = [*self.processor.image_token_ids, *self.processor.audio_token_ids]
+        ids += [self.config.get("image_token_index"), self.config.get("image_token_id")]
         return frozenset(token_id for token_id in ids if token_id is not None)
+
+    @cached_property
+    def most_samples(self) -> int:
+        """The processor's window, beyond which it would cut a sound off."""
+        length = inspect.signature(self.listener).parameters.get("max_length")
+        windows = getattr(self.listener, "n_samples", None), length and length.default
+        usual: int = MAX_SOUND_SECONDS * self.listener.sampling_rate
+        return next((window for window in windows if isinstance(window, int)), usual)
 
     def picture_tokens(self) -> PictureTokens:
         if Modality.IMAGE not in self.modalities:
@@ -84,20 +102,34 @@ class GeneralFamily(Family):
 
     def count_picture(self, size: Size, detail: Detail) -> int:
         width, height = size_at(size, detail)
-        count = self.usual_picture_tokens
+        count, extra_tokens = self.costs[Modality.IMAGE]
         with suppress(AttributeError, TypeError, ValueError):  # not all processors can tell from a size
             (count,) = self.processor._get_num_multimodal_tokens([(height, width)]).num_image_tokens
-        return int(count) + self.extra_tokens[Modality.IMAGE]
+        return int(count) + extra_tokens
+
+    def _takes_system_string(self) -> bool:
+        """Some templates would drop it. Others would print a list of parts as Python writes it."""
+        with suppress(RequestError):
+            ChatTemplate(replace(self._own_format, takes_system_parts=False)).write(
+                [("system", ["A rule"]), *TURNS]
+            )
+            return True
+        return False
 
     def _find_markers(self) -> dict[Modality, str]:
-        """Of the media that the processor takes and the chat template has a place for."""
+        """Of the media that the processor, the model and the chat template all have a place for."""
         takers = {
             Modality.IMAGE: getattr(self.processor, "image_processor", None),
             Modality.AUDIO: self.listener,
         }
         markers = {}
         for modality, taker in takers.items():
-            if taker and (marker := getattr(self.processor, f"{modality.lower()}_token", None)):
+            has_encoder = self.config.get(ENCODER_CONFIGS[modality], {}) is not None
+            if (
+                taker
+                and has_encoder
+                and (marker := getattr(self.processor, f"{modality.lower()}_token", None))
+            ):
                 template = ChatTemplate(replace(self._own_format, markers={modality: str(marker)}))
                 with suppress(RequestError):
                     template.write([("user", [Media(modality, b""), "A question"])])

@@ -1,35 +1,34 @@
 """A prompt to tokens and a bundle of the processor's tensors. Files are decoded in the sandbox."""
 
 import hashlib
-import logging
 import threading
 from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from PIL import Image
+
 from sightserve.engines.contract import PictureTokens
-from sightserve.engines.errors import RequestError, cancelled
-from sightserve.engines.picture_intake import PictureIntake, named
+from sightserve.engines.errors import RequestError
+from sightserve.engines.picture_intake import PictureIntake, named, while_wanted
 from sightserve.engines.pictures import open_at
 from sightserve.engines.prompt import Media, Modality, Prompt, Text
 from sightserve.engines.recent import Recent
-from sightserve.engines.tiles import Bundle, Token, TokenisedPrompt
+from sightserve.engines.tiles import Bundle, Floats, Token, TokenisedPrompt
 from sightserve.engines.transformers.family import GeneralFamily
-from sightserve.engines.transformers.processing import Processed, process
+from sightserve.engines.transformers.processing import Processed, process, refusal_of_media
 from sightserve.engines.vocabulary import Vocabulary
 
 # A processor takes all of a prompt's media at once, at their full size.
 PROMPTS_AT_ONCE = 2
 MAX_SOUNDS = 64
-MAX_SOUND_SECONDS = 600  # where the processor names no limit
-
-log = logging.getLogger(__name__)
+MAX_PIXELS = 128_000_000  # at the size that the processor is given
+LEAST_SOUND_SECONDS = 0.1
 
 
 class ProcessorIntake(PictureIntake):
     family: GeneralFamily
-    max_pixels = 400_000_000
 
     def __init__(self, family: GeneralFamily, cache_bytes: int) -> None:
         super().__init__(family, by_tile=False)
@@ -57,7 +56,11 @@ class ProcessorIntake(PictureIntake):
         bundle = Bundle(
             length,
             sum(token_id in media_ids for token_id in ids),
-            sum(family.extra_tokens[piece.modality] for piece in head.pieces() if isinstance(piece, Media)),
+            sum(
+                family.costs[piece.modality].extra_tokens
+                for piece in head.pieces()
+                if isinstance(piece, Media)
+            ),
             lambda: fetch(lambda: True).inputs,  # not held, or a queue of requests would fill the memory
         )
         # Text may see media that follow it, so prompts must differ from the start if their bundles do.
@@ -65,18 +68,10 @@ class ProcessorIntake(PictureIntake):
 
     def decode(self, prompt: Prompt, is_wanted: Callable[[], bool]) -> dict[str, Any]:
         """The prompt's media, as arguments for the processor."""
-        if len(prompt.blob_ids(Modality.AUDIO)) > MAX_SOUNDS:
-            raise RequestError(f"A request may have {MAX_SOUNDS} sounds at most.", "messages")
-        decoded: dict[Modality, list[Any]] = {Modality.IMAGE: [], Modality.AUDIO: []}
-        for modality, results in decoded.items():
-            for blob_id, name in named(prompt, modality):
-                if not is_wanted():
-                    raise cancelled()
-                media = Media(modality, prompt.blobs[blob_id], prompt.details[blob_id])
-                results.append(self._run(self._opening(media, name), name, modality))
-        pictures, sounds = decoded.values()
-        arguments: dict[str, Any] = {"images": [pictures]} if pictures else {}
-        if sounds:
+        arguments: dict[str, Any] = {}
+        if pictures := self._pictures(prompt, is_wanted):
+            arguments["images"] = [pictures]
+        if sounds := self._sounds(prompt, is_wanted):
             arguments |= {"audio": sounds, "sampling_rate": self.family.listener.sampling_rate}
         return arguments
 
@@ -85,17 +80,36 @@ class ProcessorIntake(PictureIntake):
         return [Text(markers[p.modality]) if isinstance(p, Media) else p for p in prompt.pieces()]
 
     def _counter(self) -> PictureTokens:
-        return self.family.count_picture
+        """Some processors spend less on a picture among others than they say for one alone."""
+        return lambda size, detail: self.family.count_picture(size, detail) // 2
 
-    def _opening(self, media: Media, name: str) -> Callable[[], Any]:
-        if media.modality == Modality.IMAGE:
-            return partial(open_at, media.data, name, media.detail)
-        from sightserve.engines.sounds import open_sound  # needs an extra
+    def _pictures(self, prompt: Prompt, is_wanted: Callable[[], bool]) -> list[Image.Image]:
+        pictures: list[Image.Image] = []
+        for blob_id, name in while_wanted(named(prompt, Modality.IMAGE), is_wanted):
+            pictures.append(
+                self._run(partial(open_at, prompt.blobs[blob_id], name, prompt.details[blob_id]), name)
+            )
+            if sum(picture.width * picture.height for picture in pictures) > MAX_PIXELS:
+                message = (
+                    f"This model takes {MAX_PIXELS:,} pixels at most in one request. Ask for less 'detail'."
+                )
+                raise RequestError(message, "messages", "image_too_large")
+        return pictures
 
-        rate = self.family.listener.sampling_rate
-        # A processor would cut off what is beyond its window.
-        most_samples = getattr(self.family.listener, "n_samples", MAX_SOUND_SECONDS * rate)
-        return partial(open_sound, media.data, name, rate, most_samples)
+    def _sounds(self, prompt: Prompt, is_wanted: Callable[[], bool]) -> list[Floats]:
+        if len(blobs := named(prompt, Modality.AUDIO)) > MAX_SOUNDS:
+            raise RequestError(f"A request may have {MAX_SOUNDS} sounds at most.", "messages")
+        sounds = []
+        for blob_id, name in while_wanted(blobs, is_wanted):
+            from sightserve.engines.sounds import open_sound  # needs an extra
+
+            rate = self.family.listener.sampling_rate
+            call = partial(open_sound, prompt.blobs[blob_id], name, rate, self.family.most_samples)
+            sounds.append(self._run(call, name, Modality.AUDIO))
+            if len(sounds[-1]) < LEAST_SOUND_SECONDS * rate:
+                message = f"{name} is shorter than {LEAST_SOUND_SECONDS} seconds."
+                raise RequestError(message, "messages", "invalid_audio")
+        return sounds
 
     def _fetch(
         self, head: Prompt, vocabulary: Vocabulary, key: tuple[str, bytes], is_wanted: Callable[[], bool]
@@ -109,10 +123,8 @@ class ProcessorIntake(PictureIntake):
                 processed = process(
                     family.processor, vocabulary, self.with_markers(head), is_document, **media
                 )
-            except ValueError as error:
-                log.debug("The processor refused a prompt: %s", error)
-                message = "The model's processor refuses these media. One may be too small, thin or short."
-                raise RequestError(message, "messages", "invalid_media") from error
+            except (ArithmeticError, RuntimeError, ValueError) as error:
+                raise refusal_of_media(error) from error
         self._processed.put(key, processed, sum(getattr(x, "nbytes", 0) for x in processed.inputs.values()))
         return processed
 

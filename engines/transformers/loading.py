@@ -1,7 +1,6 @@
 """Gets a checkpoint ready on the general path."""
 
 import logging
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,33 +8,33 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sightserve.engines import processor
 from sightserve.engines.arrays import HOST, Arrays
 from sightserve.engines.devices import find_gpu
 from sightserve.engines.errors import StartupError
-from sightserve.engines.kv_memory import MIB, DeviceMemory, KVShape, plan_limits
+from sightserve.engines.kv_memory import MIB
 from sightserve.engines.memory import require_room
 from sightserve.engines.model_files import num_layer_weights
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.paths import Gpu
-from sightserve.engines.prompt import Modality
 from sightserve.engines.runner import CHEAP_TOKENS, Traits
 from sightserve.engines.torch.networks import DTYPES
-from sightserve.engines.transformers import caches, packing
+from sightserve.engines.transformers import packing
 from sightserve.engines.transformers.checkpoint import load_network
 from sightserve.engines.transformers.family import GeneralFamily
 from sightserve.engines.transformers.intake import ProcessorIntake
+from sightserve.engines.transformers.limits import limits_for, media_costs
 from sightserve.engines.transformers.proof import Proof, prove
 from sightserve.engines.transformers.runner import TransformersRunner
-
-# Of a GPU's free memory. Caches that each grow by themselves leave gaps, and a bundle is read in one go.
-SHARE_OF_FREE_MEMORY = 0.6
 
 log = logging.getLogger(__name__)
 
 
-def load_general(folder: Path, options: EngineOptions) -> tuple[ProcessorIntake, TransformersRunner]:
+def load_general(
+    folder: Path, options: EngineOptions, pulse: Callable[[], None]
+) -> tuple[ProcessorIntake, TransformersRunner]:
     transformers.logging.set_verbosity_error()  # its warnings are for programmers, and may quote a prompt
     transformers.logging.disable_progress_bar()
     family = GeneralFamily(folder)
@@ -48,24 +47,16 @@ def load_general(folder: Path, options: EngineOptions) -> tuple[ProcessorIntake,
     arrays = _gpu_arrays(options) if gpu else HOST
     intake = ProcessorIntake(family, options.encoder_cache_mb * MIB)
     load = partial(load_network, folder, DTYPES[precision], torch.device("cuda" if gpu else "cpu"))
-    stepper, cases, can_batch = _proven(load, intake)
-
-    token_bytes = max(caches.num_bytes(stepper.sample.cache) // len(stepper.sample.ids), 2)
-    for modality, case in cases.items():
-        if modality and case.bundle:
-            held = math.ceil(caches.num_bytes(case.state.cache) / token_bytes)
-            family.extra_tokens[modality] = max(held - len(case.state.ids), 0)
-            if modality == Modality.IMAGE:
-                family.usual_picture_tokens = case.bundle.num_media_tokens
-    memory = DeviceMemory(int(SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0]), True) if gpu else None
-    config = stepper.text_config
-    shape = KVShape(1, 1, token_bytes // 2, 1)
-    limits = plan_limits(options, shape, _context_length(config), config.hidden_size, memory)
+    proof = _proven(load, intake)
+    stepper, can_batch, family.costs = proof.stepper, proof.can_batch, media_costs(proof)
+    for module in stepper.model.modules():
+        if isinstance(module, GradientCheckpointingLayer):  # the base of every tower's and decoder's layers
+            module.register_forward_hook(lambda *_: pulse())
     traits = Traits(
         f"transformers-{precision}",
         stepper.vocab_size,
-        config.hidden_size,
-        limits,
+        stepper.text_config.hidden_size,
+        limits_for(stepper, options),
         can_reuse_prefix=stepper.can_cut,
         encodes_by_tile=False,
         # In 16 bits a longer step rounds so differently that drafts would change answers.
@@ -107,10 +98,3 @@ def _gpu_arrays(options: EngineOptions) -> Arrays:
     from sightserve.engines.torch.cuda.device import Device
 
     return DeviceArrays(Device(options.kernels_dir))
-
-
-def _context_length(config: Any) -> int:
-    """Past its original length, LongRoPE would change a sequence's earlier keys and its neighbours'."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    is_long = rope.get("rope_type") == "longrope"
-    return int(rope["original_max_position_embeddings"] if is_long else config.max_position_embeddings)

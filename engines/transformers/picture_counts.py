@@ -18,7 +18,7 @@ class PictureCounts:
 
     @classmethod
     def sampling(cls, count: PictureTokens) -> Self:
-        return cls([[count((width, height), "auto") for width in SIDES] for height in SIDES])
+        return cls([[count((width, height), "original") for width in SIDES] for height in SIDES])
 
     def __call__(self, size: Size, detail: Detail) -> int:
         width, height = size_at(size, detail)

@@ -1,14 +1,18 @@
 """Runs a model's own processor on the start of a prompt, without letting it see what users typed."""
 
 import copy
+import logging
 import secrets
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
 
+from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Text
 from sightserve.engines.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 class Processed(NamedTuple):
@@ -28,8 +32,17 @@ def process(
     return Processed(backend.stretches, dict(inputs))
 
 
+def refusal_of_media(cause: Exception) -> RequestError:
+    log.debug("Media were refused: %r", cause)
+    message = "The model cannot take these media. One of them may be too small or too thin."
+    return RequestError(message, "messages", "invalid_media")
+
+
 class _Backend:
-    """Takes the place of the processor's tokenizer, to put the typed text back and use our vocabulary."""
+    """Puts the typed text back, and uses our vocabulary.
+
+    It takes the place of the `Tokenizer` inside transformers' own, whose work is all in `encode_batch`.
+    """
 
     truncation = padding = None
     encode_special_tokens = False
@@ -59,6 +72,8 @@ class _Backend:
 
 
 class _Encoding:
+    """As much of `tokenizers.Encoding` as transformers reads."""
+
     n_sequences = 1
 
     def __init__(self, ids: list[int], text: str, original: Tokenizer) -> None:

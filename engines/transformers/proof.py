@@ -3,7 +3,8 @@
 import io
 import logging
 import wave
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,34 +23,44 @@ from sightserve.engines.transformers.intake import ProcessorIntake
 from sightserve.engines.transformers.stepping import State, Stepper
 
 NUM_TOKENS = 3
+QUESTIONS = "Why is the sky blue on a clear day?", "Say what this is, in a few words."
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}  # of the logits' spread
 
 log = logging.getLogger(__name__)
 
 
 class Case(NamedTuple):
+    modality: Modality | None
     bundle: Bundle | None
-    state: State  # after all its tokens
-    rows: list[Row]  # the text after any bundle, and then one token a row
-    expected: Tensor  # [rows, vocabulary]
+    state: State
+    rows: list[Row]  # the text after any bundle in two parts, and then one token a row
+    expected: Tensor  # [NUM_TOKENS, vocabulary]
 
 
 class Proof(NamedTuple):
     stepper: Stepper
-    cases: dict[Modality | None, Case]
+    cases: list[Case]  # whose states have read all their rows
     can_batch: bool
 
 
 @torch.inference_mode()
 @naming_missing_packages()
 def prove(model: Any, intake: ProcessorIntake) -> Proof:
+    """The cases take turns, which shows any state that the model keeps outside its cache."""
     stepper = Stepper(model)
-    cases = {modality: _case(intake, stepper, modality) for modality in (None, *intake.family.modalities)}
-    return Proof(stepper, cases, _can_batch(stepper, list(cases.values())))
+    cases = [_case(intake, stepper, None, QUESTIONS[0])]
+    cases += [_case(intake, stepper, kind, QUESTIONS[1]) for kind in intake.family.modalities or [None]]
+    steps = [
+        [stepper.alone(case.state, row) for case, row in zip(cases, rows, strict=True)]
+        for rows in _turns(cases)
+    ]
+    if not _are_expected(stepper, steps, cases):
+        raise _unlike_generate("its logits differ when prompts are read in parts, and take turns")
+    return Proof(stepper, cases, _can_batch(stepper, cases))
 
 
-def _case(intake: ProcessorIntake, stepper: Stepper, modality: Modality | None) -> Case:
-    family, prompt = intake.family, _prompt(intake.family, modality)
+def _case(intake: ProcessorIntake, stepper: Stepper, modality: Modality | None, question: str) -> Case:
+    family, prompt = intake.family, _prompt(intake.family, modality, question)
     text = "".join(piece.text for piece in intake.with_markers(prompt))
     media = intake.decode(prompt, lambda: True)
     inputs = family.processor(
@@ -65,12 +76,9 @@ def _case(intake: ProcessorIntake, stepper: Stepper, modality: Modality | None) 
     start = len(state.ids)
     if state.ids + ids_of(ours.tokens[start:]) != ids[:length]:
         raise _unlike_generate("its processor makes other tokens of a prompt")
-    rows = [Row(0, start, ids[start:length], 1)]
-    rows += [Row(0, position, [ids[position]], 1) for position in range(length, len(ids) - 1)]
-    case = Case(ours.bundle, state, rows, torch.cat(answer.logits))
-    if not _is_close(stepper, torch.cat([stepper.alone(state, row) for row in rows]), case.expected):
-        raise _unlike_generate("its logits differ when a prompt is read in two parts")
-    return case
+    bounds = pairwise([start, (start + length) // 2, *range(length, len(ids))])
+    rows = [Row(0, first, ids[first:end], num_logits=int(end >= length)) for first, end in bounds]
+    return Case(modality, ours.bundle, state, rows, torch.cat(answer.logits))
 
 
 def _can_batch(stepper: Stepper, cases: list[Case]) -> bool:
@@ -81,29 +89,31 @@ def _can_batch(stepper: Stepper, cases: list[Case]) -> bool:
     cases = [case for case in cases if not stepper.attends_to_media(case.state)] * 2
     states = [stepper.copy(case.state, case.rows[0].start) for case in cases]
     try:
-        steps = [stepper.together(states, list(rows)) for rows in zip(*(c.rows for c in cases), strict=False)]
+        steps = [stepper.together(states, rows).chunk(len(cases)) for rows in _turns(cases)]
     except Exception as error:  # each model has its own ways to refuse
         log.debug("The model takes no ragged batch: %r", error)
         return False
-    found = torch.stack(steps, 1)  # [cases, rows, vocabulary]
-    return all(_is_close(stepper, own, c.expected[: len(own)]) for own, c in zip(found, cases, strict=True))
+    return _are_expected(stepper, steps, cases)
 
 
-def _is_close(stepper: Stepper, found: Tensor, expected: Tensor) -> bool:
-    error = (found.float() - expected).std(-1) / expected.std(-1)
-    return bool(error.max() <= TOLERANCES[stepper.model.dtype])
+def _turns(cases: list[Case]) -> list[list[Row]]:
+    return [list(rows) for rows in zip(*(case.rows for case in cases), strict=True)]
+
+
+def _are_expected(stepper: Stepper, steps: Sequence[Sequence[Tensor]], cases: list[Case]) -> bool:
+    found = torch.cat([logits for own in zip(*steps, strict=True) for logits in own]).float()
+    expected = torch.cat([case.expected for case in cases])
+    return bool(((found - expected).std(-1) / expected.std(-1)).max() <= TOLERANCES[stepper.model.dtype])
 
 
 def _unlike_generate(reason: str) -> StartupError:
     return StartupError(f"This model would not answer here as it does in transformers: {reason}.")
 
 
-def _prompt(family: GeneralFamily, modality: Modality | None) -> Prompt:
+def _prompt(family: GeneralFamily, modality: Modality | None, question: str) -> Prompt:
     makers: dict[Modality, Callable[[], bytes]] = {Modality.IMAGE: _picture, Modality.AUDIO: _sound}
     media = [Media(modality, makers[modality]())] if modality else []
-    prompt = ChatTemplate(family.chat_format()).write(
-        [("user", [*media, "Say what this is, in a few words."])]
-    )
+    prompt = ChatTemplate(family.chat_format()).write([("user", [*media, question])])
     # transformers knows nothing of breaks.
     return Prompt.join(
         [p if isinstance(p, Media) else Text(p.text.replace(BREAK, ""), p.typed) for p in prompt.pieces()]

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from sightserve.engines.arrays import HOST, Array
 from sightserve.engines.runner import Row, Traits, split_logits
-from sightserve.engines.tiles import Floats, Tile
+from sightserve.engines.tiles import Bundle, Floats, Tile
+from sightserve.engines.transformers.processing import refusal_of_media
 from sightserve.engines.transformers.stepping import State, Stepper
 
 
@@ -26,8 +27,7 @@ class TransformersRunner:
             if row.slot in self._done and self._done[row.slot][0] == row:
                 continue
             if row.bundle:
-                self._states[row.slot], logits = self._stepper.open(row.bundle.inputs())
-                self._done[row.slot] = row, logits[: row.num_logits]
+                self._done[row.slot] = row, self._open(row.slot, row.bundle)[: row.num_logits]
             elif self._stepper.attends_to_media(state := self._state_before(row)) or not self._can_batch:
                 self._done[row.slot] = row, self._stepper.alone(state, row)
             else:
@@ -49,6 +49,13 @@ class TransformersRunner:
             self._states.pop(slot, None)
         elif slot != source or 2 * length < len(self._states[slot].ids):  # then the rest is worth freeing
             self._states[slot] = self._stepper.copy(self._states[source], length)
+
+    def _open(self, slot: int, bundle: Bundle) -> Tensor:
+        try:
+            self._states[slot], logits = self._stepper.open(bundle.inputs())
+        except ValueError as error:  # the encoder gave other rows than the processor made room for
+            raise refusal_of_media(error) from error
+        return logits
 
     def _state_before(self, row: Row) -> State:
         if not row.start:

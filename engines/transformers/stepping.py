@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature
 
+from sightserve.engines.errors import StartupError
 from sightserve.engines.runner import FlatBatch, Row
 from sightserve.engines.transformers.caches import GrowingLayer, new_cache
 from sightserve.engines.transformers.ragged import RaggedCache
@@ -28,7 +29,10 @@ class Stepper:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.text_config = model.config.get_text_config(decoder=True)
-        self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
+        if "position_ids" not in parameters:
+            raise StartupError(f"{type(model).__name__} is not supported: it takes no positions.")
+        self._picks_logits = "logits_to_keep" in parameters
         self.sample, logits = self.open({"input_ids": torch.zeros(1, 2, dtype=torch.long)})
         self.vocab_size = logits.shape[-1]
         layers = self.sample.cache.layers
@@ -51,6 +55,7 @@ class Stepper:
         ids, prepared = model.generate(**placed, cache=cache, max_new_tokens=1, custom_generate=_as_prepared)
         logits = model(**model.prepare_inputs_for_generation(ids, is_first_iteration=True, **prepared)).logits
         shift = prepared["position_ids"][..., -1:].cpu() + 1 - ids.shape[1]
+        # Whatever of the processor's the next step would still be given, but for marks of media positions.
         later = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **prepared)
         lasting = {
             name: value

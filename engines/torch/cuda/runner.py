@@ -37,7 +37,9 @@ class CudaRunner:
         self._networks = networks = Networks(family, spec, kernels)
         self._rehearse(options.step_tokens or DEVICE_STEP_TOKENS)
         memory = DeviceMemory(device.free_bytes(), is_paged=True)
-        limits = plan_limits(options, kernels.kv_shape(spec), spec.context_length, spec.hidden_size, memory)
+        limits = plan_limits(
+            options, kernels.kv_shape(spec).token_bytes, spec.context_length, spec.hidden_size, memory
+        )
         self.traits = networks.traits(options.precision, limits, self._arrays)
         self._pages = Pages(limits)
         self._kv = PagedKV(spec, limits.context_length, self._pages.count, kernels, device)
