@@ -196,6 +196,7 @@ class ChatFormat:
     # What stands for each kind of media in the rendered template.
     markers: Mapping[Modality, str] = field(default_factory=lambda: {Modality.IMAGE: "<image>"})
     after_image: str = ""
+    sees_all_pictures: bool = True  # or, as under cross-attention, text sees only the last unbroken run
     keeps_parts_apart: bool = False  # whether each text part is tokenised alone
     tool_syntax: ToolSyntax | None = None
 

@@ -7,7 +7,7 @@ from sightserve.engines.decoding.choice import Choice, start_choices
 from sightserve.engines.decoding.opening import Writing
 from sightserve.engines.errors import RequestError, too_long
 from sightserve.engines.picture_intake import PictureIntake
-from sightserve.engines.prompt import Prompt, Text
+from sightserve.engines.prompt import Modality, Prompt, Text
 from sightserve.engines.runner import Traits
 from sightserve.engines.tiles import TokenisedPrompt
 
@@ -53,7 +53,8 @@ class Intake:
 
     def _check_length(self, in_text: int, in_images: int, param: str) -> None:
         if in_text + in_images >= (limit := self._writing.context_length):
-            size = f"at least {in_text + in_images} ({in_text} of text, {in_images} of images)"
+            kind = "media" if Modality.AUDIO in self.info.modalities else "images"
+            size = f"at least {in_text + in_images} ({in_text} of text, {in_images} of {kind})"
             raise too_long(limit, f"The prompt takes {size}, which leaves no room for an answer.", param)
 
     def _tokenise_raw(self, prompt: RawPrompt) -> TokenisedPrompt:

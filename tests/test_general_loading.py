@@ -102,6 +102,7 @@ def test_keys_for_cross_attention_count_against_the_cache(load, tmp_path):
     intake, runner = load(tmp_path, context_length=64)
     # Four tiles of five patches in one layer are as large as ten tokens in the other two.
     assert intake.info.picture_tokens((60, 60), "auto") == 1 + 10
+    assert not intake.info.chat_format.sees_all_pictures
     questions = [[PICTURE, "One"], [PICTURE, PICTURE, "Two"]]
     roomy, counts = answers(intake, runner, questions)
     assert not counts["num_preemptions"]

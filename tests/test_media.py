@@ -111,7 +111,7 @@ PICTURES_FIRST = (
     "chat_format",
     [
         ChatFormat(PICTURES_FIRST, takes_parts=True),
-        ChatFormat(TEMPLATE + "<|eot_id|>", markers={Modality.IMAGE: "<|image|>"}),
+        ChatFormat(TEMPLATE, sees_all_pictures=False),
     ],
     ids=["llava", "llama"],
 )

@@ -21,7 +21,7 @@ from sightserve.engines.transformers.picture_counts import PictureCounts
 from sightserve.engines.vocabulary import Vocabulary
 
 ENCODER_CONFIGS = {Modality.IMAGE: "vision_config", Modality.AUDIO: "audio_config"}
-MAX_SOUND_SECONDS = 600  # where the processor names no limit
+MAX_SOUND_SECONDS = 300  # where the processor names no limit
 ANSWER = "An answer"
 TURNS: list[Turn] = [("user", ["A question"]), ("assistant", [ANSWER]), ("user", ["Another"])]
 
@@ -41,7 +41,11 @@ class GeneralFamily(Family):
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.listener: Any = getattr(self.processor, "_audio_processor", None)
         self._vocabularies: dict[int, Vocabulary] = {}
-        self._own_format = replace(super().chat_format(), takes_parts=self.processor is not self.tokenizer)
+        self._own_format = replace(
+            super().chat_format(),
+            takes_parts=self.processor is not self.tokenizer,
+            sees_all_pictures=not self.config.get("text_config", {}).get("cross_attention_layers"),
+        )
         self._own_format = replace(self._own_format, takes_system_parts=not self._takes_system_string())
         self.markers = self._find_markers()
         self.modalities = frozenset(self.markers)

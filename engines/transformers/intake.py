@@ -24,7 +24,6 @@ from sightserve.engines.vocabulary import Vocabulary
 PROMPTS_AT_ONCE = 2
 MAX_SOUNDS = 64
 MAX_PIXELS = 128_000_000  # at the size that the processor is given
-LEAST_SOUND_SECONDS = 0.1
 
 
 class ProcessorIntake(PictureIntake):
@@ -98,7 +97,9 @@ class ProcessorIntake(PictureIntake):
 
     def _sounds(self, prompt: Prompt, is_wanted: Callable[[], bool]) -> list[Floats]:
         if len(blobs := named(prompt, Modality.AUDIO)) > MAX_SOUNDS:
-            raise RequestError(f"A request may have {MAX_SOUNDS} sounds at most.", "messages")
+            raise RequestError(
+                f"A request may have {MAX_SOUNDS} sounds at most.", "messages", "too_many_sounds"
+            )
         sounds = []
         for blob_id, name in while_wanted(blobs, is_wanted):
             from sightserve.engines.sounds import open_sound  # needs an extra
@@ -106,9 +107,6 @@ class ProcessorIntake(PictureIntake):
             rate = self.family.listener.sampling_rate
             call = partial(open_sound, prompt.blobs[blob_id], name, rate, self.family.most_samples)
             sounds.append(self._run(call, name, Modality.AUDIO))
-            if len(sounds[-1]) < LEAST_SOUND_SECONDS * rate:
-                message = f"{name} is shorter than {LEAST_SOUND_SECONDS} seconds."
-                raise RequestError(message, "messages", "invalid_audio")
         return sounds
 
     def _fetch(

@@ -51,16 +51,11 @@ def counts_for(videos: list[Footage], room: int, other_tokens: int) -> list[int]
 
 
 def can_interleave(chat_format: ChatFormat) -> bool:
-    """Whether text may stand between frames.
-
-    LLaVA's template moves pictures ahead of it, and in Llama 3.2 Vision a question sees only the last
-    unbroken run of pictures.
-    """
+    """Whether text may stand between frames. LLaVA's template, for one, moves pictures ahead of it."""
     picture = Media(Modality.IMAGE, b"")
     prompt = ChatTemplate(chat_format).write([("user", [picture, "A caption", picture])])
     is_in_order = prompt.blob_ids()[-1] in prompt.text.partition("A caption")[2]
-    is_llama = chat_format.markers[Modality.IMAGE] == "<|image|>" and "<|eot_id|>" in prompt.text
-    return is_in_order and not is_llama
+    return is_in_order and chat_format.sees_all_pictures
 
 
 def captioned(frames: Pages, detail: Detail, is_interleaved: bool) -> list[str | Media]:
