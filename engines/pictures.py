@@ -49,7 +49,11 @@ def open_at(data: bytes, name: str, detail: Detail) -> Image.Image:
 
 
 def size_at(size: Size, detail: Detail) -> Size:
-    scale = min(LONGEST_SIDES.get(detail, math.inf) / max(size), 1)
+    return shrunk(size, LONGEST_SIDES.get(detail, math.inf))
+
+
+def shrunk(size: tuple[float, float], longest: float) -> Size:
+    scale = min(longest / max(size), 1)
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 

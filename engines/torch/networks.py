@@ -14,6 +14,11 @@ from sightserve.engines.torch.weights import Weights
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def cheap_tokens(precision: str) -> int:
+    """In 16 bits a longer step rounds so differently that drafts would change answers."""
+    return 0 if precision in ("bf16", "fp16") else CHEAP_TOKENS
+
+
 class Networks:
     def __init__(self, family: Family, spec: DecoderSpec, kernels: Kernels) -> None:
         self.spec = spec
@@ -31,8 +36,7 @@ class Networks:
             self.spec.hidden_size,
             limits,
             self.spec.short_rope_limit,
-            # In 16 bits a longer step rounds so differently that drafts would change answers.
-            cheap_tokens=0 if precision in ("bf16", "fp16") else CHEAP_TOKENS,
+            cheap_tokens=cheap_tokens(precision),
             arrays=arrays,
             uses_gpu=self.embedding.table.is_cuda,
         )

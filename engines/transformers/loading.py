@@ -19,8 +19,8 @@ from sightserve.engines.memory import require_room
 from sightserve.engines.model_files import num_layer_weights
 from sightserve.engines.options import EngineOptions
 from sightserve.engines.preparation.paths import Gpu
-from sightserve.engines.runner import CHEAP_TOKENS, Traits
-from sightserve.engines.torch.networks import DTYPES
+from sightserve.engines.runner import Traits
+from sightserve.engines.torch.networks import DTYPES, cheap_tokens
 from sightserve.engines.transformers import packing
 from sightserve.engines.transformers.checkpoint import load_network
 from sightserve.engines.transformers.family import GeneralFamily
@@ -59,8 +59,7 @@ def load_general(
         limits_for(stepper, options),
         can_reuse_prefix=stepper.can_cut,
         encodes_by_tile=False,
-        # In 16 bits a longer step rounds so differently that drafts would change answers.
-        cheap_tokens=CHEAP_TOKENS if can_batch and precision == "fp32" else 0,
+        cheap_tokens=cheap_tokens(precision) if can_batch else 0,
         arrays=arrays,
         uses_gpu=bool(gpu),
     )

@@ -1,9 +1,7 @@
 """At start-up, our steps must give what the model's own processor and `generate` give."""
 
-import io
 import logging
-import wave
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from sightserve.engines.chat_template import ChatTemplate
 from sightserve.engines.errors import StartupError
+from sightserve.engines.preparation.samples import as_media
 from sightserve.engines.prompt import BREAK, Media, Modality, Prompt, Text
 from sightserve.engines.runner import Row
 from sightserve.engines.tiles import Bundle, ids_of
@@ -21,6 +20,7 @@ from sightserve.engines.transformers.checkpoint import naming_missing_packages
 from sightserve.engines.transformers.family import GeneralFamily
 from sightserve.engines.transformers.intake import ProcessorIntake
 from sightserve.engines.transformers.stepping import State, Stepper
+from sightserve.engines.wav import as_wav
 
 NUM_TOKENS = 3
 QUESTIONS = "Why is the sky blue on a clear day?", "Say what this is, in a few words."
@@ -111,8 +111,7 @@ def _unlike_generate(reason: str) -> StartupError:
 
 
 def _prompt(family: GeneralFamily, modality: Modality | None, question: str) -> Prompt:
-    makers: dict[Modality, Callable[[], bytes]] = {Modality.IMAGE: _picture, Modality.AUDIO: _sound}
-    media = [Media(modality, makers[modality]())] if modality else []
+    media = [{Modality.IMAGE: _picture, Modality.AUDIO: _sound}[modality]()] if modality else []
     prompt = ChatTemplate(family.chat_format()).write([("user", [*media, question])])
     # transformers knows nothing of breaks.
     return Prompt.join(
@@ -120,14 +119,11 @@ def _prompt(family: GeneralFamily, modality: Modality | None, question: str) -> 
     )
 
 
-def _picture() -> bytes:
+def _picture() -> Media:
     """Wide, since processors that cut a picture up then make few tiles of it."""
-    Image.linear_gradient("L").resize((256, 64)).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    return as_media(Image.linear_gradient("L").resize((256, 64)))
 
 
-def _sound() -> bytes:
-    with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, 16000, 0, "NONE", ""))
-        sound.writeframes((8000 * np.sin(np.arange(16000) / 6)).astype("<i2").tobytes())
-    return file.getvalue()
+def _sound() -> Media:
+    tone = 8000 * np.sin(np.arange(16000) / 6)
+    return Media(Modality.AUDIO, as_wav(tone.astype("<i2").tobytes(), 16000))

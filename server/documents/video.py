@@ -5,7 +5,7 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
-from sightserve.engines.pictures import upright_rgb
+from sightserve.engines.pictures import shrunk, upright_rgb
 from sightserve.engines.prompt import Modality, Size
 from sightserve.engines.recordings import open_recording
 from sightserve.engines.sandbox import allow
@@ -69,8 +69,7 @@ class Projector:
 
     def _scaled(self, frame: av.VideoFrame) -> Size:
         sides = frame.width * max(self._pixel_shape, 1), frame.height / min(self._pixel_shape, 1)
-        width, height = (max(round(side * min(self._longest / max(sides), 1)), 1) for side in sides)
-        return width, height
+        return shrunk(sides, self._longest)
 
 
 def _signs(frame: av.VideoFrame) -> tuple[int, ...]:

@@ -2,15 +2,14 @@
 
 import asyncio
 import base64
-import io
 import re
 import string
-import wave
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sightserve.engines.errors import RequestError
 from sightserve.engines.prompt import Modality
+from sightserve.engines.wav import as_wav
 from sightserve.server.admission import Ticket
 from sightserve.server.errors import blaming
 from sightserve.server.exchange import Exchange
@@ -54,7 +53,7 @@ class Reader:
             async with turns:
                 with blaming_part(part, part.modality.resolved):
                     data = await self._bytes_of(part, exchange.owner, allowance)
-                    return _as_wav(data, part.pcm_rate) if part.pcm_rate else data
+                    return as_wav(data, part.pcm_rate) if part.pcm_rate else data
 
         reading = [asyncio.create_task(read(part)) for part in parts]
         try:
@@ -87,13 +86,6 @@ def blaming_part(part: MediaPart, modality: Modality) -> Iterator[None]:
     except RequestError as error:
         error.code = error.code and error.code.replace("image", modality.lower())
         raise
-
-
-def _as_wav(samples: bytes, rate: int) -> bytes:
-    with wave.open(file := io.BytesIO(), "wb") as writer:
-        writer.setparams((1, 2, rate, 0, "NONE", ""))
-        writer.writeframes(samples)
-    return file.getvalue()
 
 
 def _decode(source: str) -> bytes:
