@@ -191,7 +191,7 @@ def lfm2():
     return tokenizer, transformers.Lfm2Config(**text_config(tokenizer, layer_types=layers))
 
 
-def save_tiny_vlm(make, folder, dtype=torch.float32):
+def save_tiny_vlm(make, folder):
     processor, config = make()
     torch.manual_seed(0)
     is_text = isinstance(processor, transformers.PreTrainedTokenizerBase)
@@ -200,7 +200,7 @@ def save_tiny_vlm(make, folder, dtype=torch.float32):
     for name, parameter in model.named_parameters():  # gates start closed, and would hide the pictures
         is_scale = "norm" in name and name.endswith("weight") and "gemma" not in config.model_type
         torch.nn.init.normal_(parameter, mean=float(is_scale or name.endswith("gate")), std=0.15)
-    model.to(dtype).save_pretrained(folder)
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return Reference(folder, auto_class)
 

@@ -40,7 +40,7 @@ def load_processor(folder: Path, model_type: str) -> Any:
 
 
 def load_network(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    weight_files(folder)
+    weight_files(folder)  # refuses a missing shard, or one outside the folder
     config = transformers.AutoConfig.from_pretrained(folder, **FOLDER_ONLY)
     if config.is_encoder_decoder:
         raise StartupError(f"{folder} holds an encoder-decoder model, which is not supported.")

@@ -41,19 +41,13 @@ class GeneralFamily(Family):
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.listener: Any = getattr(self.processor, "_audio_processor", None)
         self._vocabularies: dict[int, Vocabulary] = {}
-        self._own_format = replace(
-            super().chat_format(),
-            takes_parts=self.processor is not self.tokenizer,
-            sees_all_pictures=not self.config.get("text_config", {}).get("cross_attention_layers"),
-        )
-        self._own_format = replace(self._own_format, takes_system_parts=not self._takes_system_string())
-        self.markers = self._find_markers()
-        self.modalities = frozenset(self.markers)
+        self._format = self._learn_format()
+        self.modalities = frozenset(self._format.markers)
         if Modality.AUDIO in self.modalities and not has_av():
             raise StartupError("This model takes sound, which needs PyAV. Install sightserve[media].")
         self.costs = dict.fromkeys(self.modalities, Cost(0, 0))  # until the model has shown them
 
-        template = ChatTemplate(self.chat_format())
+        template = ChatTemplate(self._format)
         opening, dialogue = (template.write(turns).text.replace(BREAK, "") for turns in (TURNS[:1], TURNS))
         self.answers_after_space = dialogue.startswith(f"{opening} {ANSWER}")
         after_answer = dialogue.partition(ANSWER)[2].lstrip()
@@ -61,7 +55,7 @@ class GeneralFamily(Family):
         self.stop_tokens = tuple(name for name in specials if after_answer.startswith(name))
 
     def chat_format(self) -> ChatFormat:
-        return replace(self._own_format, markers=self.markers)
+        return self._format
 
     def vocabulary(self, size: int) -> Vocabulary:
         if size not in self._vocabularies:
@@ -111,34 +105,42 @@ class GeneralFamily(Family):
             (count,) = self.processor._get_num_multimodal_tokens([(height, width)]).num_image_tokens
         return int(count) + extra_tokens
 
-    def _takes_system_string(self) -> bool:
-        """Some templates would drop it. Others would print a list of parts as Python writes it."""
-        with suppress(RequestError):
-            ChatTemplate(replace(self._own_format, takes_system_parts=False)).write(
-                [("system", ["A rule"]), *TURNS]
-            )
-            return True
-        return False
+    def _learn_format(self) -> ChatFormat:
+        own = replace(
+            super().chat_format(),
+            takes_parts=self.processor is not self.tokenizer,
+            sees_all_pictures=not self.config.get("text_config", {}).get("cross_attention_layers"),
+        )
+        # Some templates drop a system message that is a string. Others print its parts as Python writes them.
+        if _can_write(as_string := replace(own, takes_system_parts=False), [("system", ["A rule"]), *TURNS]):
+            own = as_string
+        markers = {
+            kind: marker
+            for kind, marker in self._offered_markers().items()
+            if _can_write(replace(own, markers={kind: marker}), [("user", [Media(kind, b""), "A question"])])
+        }
+        return replace(own, markers=markers)
 
-    def _find_markers(self) -> dict[Modality, str]:
-        """Of the media that the processor, the model and the chat template all have a place for."""
+    def _offered_markers(self) -> dict[Modality, str]:
+        """Of the media that both the processor and the model have a place for."""
         takers = {
             Modality.IMAGE: getattr(self.processor, "image_processor", None),
             Modality.AUDIO: self.listener,
         }
-        markers = {}
-        for modality, taker in takers.items():
-            has_encoder = self.config.get(ENCODER_CONFIGS[modality], {}) is not None
-            if (
-                taker
-                and has_encoder
-                and (marker := getattr(self.processor, f"{modality.lower()}_token", None))
-            ):
-                template = ChatTemplate(replace(self._own_format, markers={modality: str(marker)}))
-                with suppress(RequestError):
-                    template.write([("user", [Media(modality, b""), "A question"])])
-                    markers[modality] = str(marker)
-        return markers
+        return {
+            kind: str(marker)
+            for kind, taker in takers.items()
+            if taker and self.config.get(ENCODER_CONFIGS[kind], {}) is not None
+            if (marker := getattr(self.processor, f"{kind.lower()}_token", None))
+        }
 
     def _named_tokens(self) -> dict[str, str]:
         return {name: str(token) for name, token in self.tokenizer.special_tokens_map.items()}
+
+
+def _can_write(chat_format: ChatFormat, turns: list[Turn]) -> bool:
+    try:
+        ChatTemplate(chat_format).write(turns)
+    except RequestError:
+        return False
+    return True

@@ -75,7 +75,7 @@ class ProcessorIntake(PictureIntake):
         return arguments
 
     def with_markers(self, prompt: Prompt) -> list[Text]:
-        markers = self.family.markers
+        markers = self.family.chat_format().markers
         return [Text(markers[p.modality]) if isinstance(p, Media) else p for p in prompt.pieces()]
 
     def _counter(self) -> PictureTokens:

@@ -14,14 +14,15 @@ from sightserve.engines.transformers.family import Cost
 from sightserve.engines.transformers.proof import Proof
 from sightserve.engines.transformers.stepping import Stepper
 
-# Of a GPU's free memory. Caches that each grow by themselves leave gaps, and a bundle is read in one go.
-SHARE_OF_FREE_MEMORY = 0.6
+# Of a GPU's free memory, before `plan_limits` takes its own share of that. Caches that each grow by
+# themselves leave gaps, and a bundle is read in one go.
+USABLE_SHARE = 0.6
 
 
 def limits_for(stepper: Stepper, options: EngineOptions) -> Limits:
     config, memory = stepper.text_config, None
     if stepper.model.device.type == "cuda":
-        memory = DeviceMemory(int(SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0]), is_paged=True)
+        memory = DeviceMemory(int(USABLE_SHARE * torch.cuda.mem_get_info()[0]), is_paged=True)
     return plan_limits(options, _token_bytes(stepper), _context_length(config), config.hidden_size, memory)
 
 
